@@ -1,0 +1,2 @@
+# Least squared error, with clipping counted more heavily than rounding.
+name: auto

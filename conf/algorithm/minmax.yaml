@@ -1,0 +1,2 @@
+# The largest magnitude seen. Nothing is clipped.
+name: minmax

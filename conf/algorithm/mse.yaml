@@ -1,0 +1,2 @@
+# Least squared error.
+name: mse

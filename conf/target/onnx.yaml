@@ -1,0 +1,2 @@
+# Stop before the engine. Needs no TensorRT.
+engine: false

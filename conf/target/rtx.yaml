@@ -1,0 +1,2 @@
+# An engine for TensorRT-RTX, which builds without a GPU.
+runtime: rtx

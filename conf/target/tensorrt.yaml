@@ -1,0 +1,2 @@
+# An engine for the best TensorRT that is installed.
+engine: true

@@ -1,0 +1,73 @@
+"""Failures that a user can fix. Each carries the exit code of its kind."""
+
+import difflib
+import errno
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+
+
+class TrtbuildError(Exception):
+    """An expected failure: the message names the cause and the remedy."""
+
+    exit_code = 1
+
+
+class InputError(TrtbuildError):
+    """A bad recipe, model, data set or command."""
+
+    exit_code = 2
+
+
+class AccuracyError(TrtbuildError):
+    """The built model does not compute what the source model does."""
+
+    exit_code = 3
+
+
+class DriftError(TrtbuildError):
+    """Something differs from the lock or the manifest."""
+
+    exit_code = 4
+
+
+class EngineError(TrtbuildError):
+    """TensorRT or the GPU failed."""
+
+    exit_code = 5
+
+
+def nearest(name: str, known: Iterable[str]) -> str:
+    """A sentence offering the known names most like `name`, with a leading space, or nothing."""
+    by_case = {candidate.lower(): candidate for candidate in known}
+    close = difflib.get_close_matches(name.lower(), by_case, n=3, cutoff=0.6)
+    if close:
+        return f" Did you mean {' or '.join(repr(by_case[match]) for match in close)}?"
+    return f" Known: {listed(list(by_case.values()), 12)}." if by_case else ""
+
+
+def listed(names: Sequence[str], most: int = 8) -> str:
+    more = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + more
+
+
+def raise_all(faults: Sequence[str]) -> None:
+    """Raise one InputError for all of `faults`, if there are any."""
+    if faults:
+        raise InputError(faults[0] if len(faults) == 1 else "\n- ".join([f"{len(faults)} faults:", *faults]))
+
+
+@contextmanager
+def file_errors_explained() -> Iterator[None]:
+    """Turn the operating system's complaints about files into errors with a remedy."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            remedy = "Free some space (`trtbuild cache trim` helps), or set output_dir or cache_dir to another disk."
+        elif error.errno in (errno.EACCES, errno.EPERM, errno.EROFS):
+            remedy = "Fix its permissions, or set output_dir or cache_dir to a folder that you can write."
+        elif error.filename:
+            remedy = "Check the path."
+        else:
+            raise
+        raise InputError(f"{error.filename or 'Cannot write'}: {error.strerror}. {remedy}") from error

@@ -1,0 +1,86 @@
+"""Reading, hashing and atomically writing files."""
+
+import hashlib
+import os
+import secrets
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from trtbuild.errors import InputError
+
+HUB = "hf://"
+PARTIAL = ".trtbuild-partial"
+
+Buffers = Iterable[Any]  # Objects with the buffer protocol, to be joined.
+
+
+def sha256_of_file(path: Path) -> str:
+    with path.open("rb") as stream:
+        return hashlib.file_digest(stream, "sha256").hexdigest()
+
+
+def sha256_of(pieces: Buffers) -> str:
+    digest = hashlib.sha256()
+    for piece in pieces:
+        digest.update(piece)
+    return digest.hexdigest()
+
+
+def read_text(path: Path) -> str:
+    """UTF-8 text with any line ends, with or without a byte-order mark."""
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise InputError(
+            f"{path} is not UTF-8 text ({error.reason} at byte {error.start}). Save it as UTF-8."
+        ) from None
+
+
+@contextmanager
+def staged(path: Path, pieces: Buffers) -> Iterator[Path]:
+    """Write `pieces` beside `path` under a hidden name, for the caller to rename. Whatever is left is removed."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.{secrets.token_hex(6)}{PARTIAL}")
+    try:
+        try:
+            with partial.open("xb") as stream:
+                stream.writelines(pieces)
+        except OSError as error:
+            raise OSError(error.errno, error.strerror, os.fspath(path)) from error
+        yield partial
+    finally:
+        if partial.exists():
+            partial.unlink()
+
+
+def write_atomically(path: Path, pieces: Buffers) -> None:
+    with staged(path, pieces) as partial:
+        partial.replace(path)
+
+
+def local_file(location: str, key: str) -> Path:
+    """The file that a recipe's `key` names. `hf://owner/repo[@revision]/file` is downloaded once."""
+    if location.startswith(HUB):
+        return _download(location, key)
+    if not Path(location).is_file():
+        raise InputError(f"{key}: there is no file {location}. Paths in a recipe are relative to that recipe.")
+    return Path(location)
+
+
+def _download(location: str, key: str) -> Path:
+    from huggingface_hub import hf_hub_download, try_to_load_from_cache
+
+    parts = location.removeprefix(HUB).split("/", 2)
+    if len(parts) < 3:
+        raise InputError(f"{key}: write {location!r} as hf://owner/repository/file.")
+    repository, _, revision = f"{parts[0]}/{parts[1]}".partition("@")
+    try:
+        # A copy that is already here wins: a rebuild must not change because the hub did.
+        found = try_to_load_from_cache(repository, parts[2], revision=revision or None)
+        return Path(
+            found if isinstance(found, str) else hf_hub_download(repository, parts[2], revision=revision or None)
+        )
+    except Exception as error:  # The client raises the errors of several libraries.
+        raise InputError(f"{key}: cannot download {location}: {error}\nCheck the name and the network.") from error

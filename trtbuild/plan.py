@@ -1,0 +1,54 @@
+"""The plan: every decision of a build, as plain data. With the prepared graph it determines `model.onnx`."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+SMOOTHED = "/smoothed"  # Ends the name of a tensor or weight whose channels recovery has rescaled.
+
+
+@dataclass(frozen=True)
+class Choice:
+    precision: str
+    reason: str
+    quantized: list[int] = field(default_factory=list)  # The node's activation inputs that get a Q/DQ pair.
+    pinned: bool = False  # By an override, or by the source's own Q/DQ.
+
+
+@dataclass(frozen=True)
+class Rescale:
+    """Multiply a node's constant input by `factors`. Rescales come in sets that leave the outputs as they were."""
+
+    node: str
+    index: int
+    factors: np.ndarray
+
+
+@dataclass(frozen=True)
+class BiasShift:
+    """Add `values` to a node's constant input, which is created if the node has none there."""
+
+    node: str
+    index: int
+    values: np.ndarray
+
+
+@dataclass(frozen=True)
+class Tuned:
+    """An INT8 layer's weight as recovery rounded it."""
+
+    codes: np.ndarray
+    scales: np.ndarray  # One for each output channel.
+    bias: BiasShift | None
+    multiplied: bool  # Whether it reads its input through the plan's multiplier for that tensor.
+
+
+@dataclass(frozen=True)
+class Plan:
+    layers: dict[str, Choice]  # By node name.
+    scales: dict[str, float] = field(default_factory=dict)  # Tensor name to range / 127, a float32.
+    rescales: list[Rescale] = field(default_factory=list)
+    multipliers: dict[str, np.ndarray] = field(default_factory=dict)  # Smoothing that could not be folded.
+    multiplied_scales: dict[str, float] = field(default_factory=dict)  # The scales of those tensors once multiplied.
+    tuned: dict[str, Tuned] = field(default_factory=dict)
+    scale_fields: dict[str, list[str]] = field(default_factory=dict)  # By op type, for INT8 plugins.

@@ -1,0 +1,231 @@
+"""From a recipe file and command-line overrides to a typed Recipe."""
+
+import copy
+import json
+import re
+import typing
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+from hydra._internal.config_loader_impl import ConfigLoaderImpl
+from hydra._internal.config_search_path_impl import ConfigSearchPathImpl
+from hydra._internal.sources_registry import SourcesRegistry
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Override, Quote, QuotedString
+from hydra.core.plugins import Plugins
+from hydra.core.utils import setup_globals
+from hydra.errors import HydraException
+from hydra.types import RunMode
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+from pydantic import BaseModel, ValidationError
+
+from trtbuild.errors import InputError, nearest, raise_all
+from trtbuild.recipe import paths, source, yamlfile
+from trtbuild.recipe.schema import Recipe
+
+_KEYWORDS = ("true", "false", "null", "inf", "nan")
+
+
+@contextmanager
+def hydra_errors_explained(file: Path) -> Iterator[None]:
+    try:
+        yield
+    except (HydraException, OmegaConfBaseException) as error:
+        if isinstance(error.__cause__, InputError):
+            raise error.__cause__ from None
+        text = str(error).partition("\nConfig search path")[0].partition("    object_type")[0]
+        raise InputError(f"{file}: {' '.join(text.split())}".replace(source.PRIMARY, file.name)) from error
+
+
+@lru_cache(maxsize=4096)
+def parse_override(word: str) -> Override:
+    try:
+        if "=" not in word and not word.startswith("~"):
+            raise HydraException("it has no `=`")
+        return OverridesParser.create().parse_override(word)
+    except HydraException as error:
+        raise InputError(
+            f"Cannot read the override {word!r}: {str(error).splitlines()[0]}. Write key=value, and quote a value "
+            "that has special characters, as in \"key='a (b)'\"."
+        ) from error
+
+
+def as_words(overrides: Sequence[str] | Mapping[str, Any]) -> list[str]:
+    """Overrides in Hydra's grammar. Text in a mapping stays text, whatever it holds."""
+    if isinstance(overrides, Mapping):
+        return [f"{key}={_spelled(value)}" for key, value in overrides.items()]
+    return [overrides] if isinstance(overrides, str) else list(overrides)
+
+
+def _spelled(value: Any) -> str:
+    if isinstance(value, Mapping):
+        keys = (re.sub(r"([\\()\[\]{}:=, ])", r"\\\1", str(key)) for key in value)
+        return "{" + ",".join(f"{key}:{_spelled(item)}" for key, item in zip(keys, value.values(), strict=True)) + "}"
+    if isinstance(value, list | tuple):
+        return "[" + ",".join(map(_spelled, value)) + "]"
+    if value is None or isinstance(value, bool | int | float):
+        return json.dumps(value)
+    text = str(value)
+    return (
+        text
+        if re.fullmatch(r"[a-z]+\d*(_[a-z\d]+)*", text) and text not in _KEYWORDS
+        else QuotedString(paths.literal(text), Quote.single).with_quotes()
+    )
+
+
+class Composer:
+    """Composes one recipe file under any overrides.
+
+    Hydra composes once for each choice of config groups. Overrides of values are applied to that result, so they need
+    no `+`, and a matrix pays for Hydra only a few times.
+    """
+
+    def __init__(self, file: Path, cwd: Path | None = None) -> None:
+        self.file = file.absolute()
+        self.cwd = cwd or Path.cwd()
+        if not self.file.is_file():
+            raise InputError(f"There is no recipe {file}. `trtbuild init MODEL` writes one.")
+        if self.file.suffix.lower() == ".onnx":
+            raise InputError(f"{file} is a model, not a recipe. `trtbuild init {file}` writes a recipe for it.")
+        self._composed: dict[tuple[str, ...], dict[str, Any]] = {}
+
+    def loader(self) -> ConfigLoaderImpl:
+        Plugins.instance()
+        SourcesRegistry.instance().register(source.RecipeSource)
+        setup_globals()
+        search_path = ConfigSearchPathImpl()
+        search_path.append("hydra", "pkg://hydra.conf")
+        search_path.append("main", f"recipe://{self.file}")
+        search_path.append("trtbuild", f"file://{paths.shipped('conf')}")
+        search_path.append("schema", "structured://")
+        return ConfigLoaderImpl(search_path)
+
+    def chooses_group(self, override: Override) -> bool:
+        key = override.key_or_group
+        is_group = "." not in key and any((self.file.parent / key).glob("*.yaml")) and not override.is_dict()
+        return key.startswith(("hydra/", "hydra.")) or (key in source.GROUPS and not override.is_dict()) or is_group
+
+    def for_hydra(self, word: str) -> str:
+        """The override as Hydra itself must get it."""
+        override = parse_override(word)
+        if override.key_or_group in source.GROUPS and not override.is_sweep_override() and not override.is_dict():
+            group = override.key_or_group
+            return f"{group}={source.choose(group, str(override.value()), self.file.parent)}"
+        return word if self.chooses_group(override) or override.is_delete() else "++" + word.lstrip("+")
+
+    def recipe(self, overrides: Sequence[str] = ()) -> Recipe:
+        parsed = [parse_override(word) for word in overrides]
+        for override in parsed:
+            if override.is_sweep_override():
+                raise InputError(
+                    f"{override.input_line!r} names several values. Add -m to sweep over them, or write a list as [1,2]."
+                )
+        with hydra_errors_explained(self.file):
+            groups = tuple(self.for_hydra(str(each.input_line)) for each in parsed if self.chooses_group(each))
+            content = copy.deepcopy(self._compose(groups))
+            for override in parsed:
+                if not self.chooses_group(override):
+                    _apply(override, content, self.cwd)
+            if "${" in repr(content) or "???" in repr(content):
+                content.setdefault("name", paths.literal(self.file.stem))
+                content = OmegaConf.to_container(OmegaConf.create(content), resolve=True, throw_on_missing=True)  # type: ignore[assignment]
+        content = _without_empty_sections(paths.settled({"name": self.file.stem, **content}))
+        return validated(Recipe, _with_presets(content, self.file.parent), self.file)
+
+    def _compose(self, groups: tuple[str, ...]) -> dict[str, Any]:
+        if groups not in self._composed:
+            config = self.loader().load_configuration(source.PRIMARY, list(groups), RunMode.RUN)
+            content: Any = OmegaConf.to_container(config)
+            del content["hydra"]
+            for group in source.GROUPS:
+                if isinstance(content.get(group), dict):
+                    content[group].setdefault("name", config.hydra.runtime.choices[group])
+            self._composed[groups] = content
+        return self._composed[groups]
+
+
+def _apply(override: Override, content: dict[str, Any], cwd: Path) -> None:
+    *parents, last = keys = override.key_or_group.split(".")
+    node: Any = content
+    try:
+        for key in parents:
+            if isinstance(node, dict) and node.get(key) is None:
+                node[key] = {}
+            node = node[int(key) if isinstance(node, list) else key]
+        place = int(last) if isinstance(node, list) else last
+        if override.is_delete():
+            del node[place]
+        else:
+            value = paths.anchored(override.value(), cwd, tuple(keys))
+            node[place] = source.merged(node[place] if isinstance(node, list) else node.get(place), value)
+    except (KeyError, IndexError, ValueError, TypeError, AttributeError):
+        raise InputError(
+            f"Cannot apply {override.input_line!r}: the recipe has no {override.key_or_group} to change. "
+            "`--cfg job` shows what it has."
+        ) from None
+
+
+def _without_empty_sections(content: dict[str, Any]) -> dict[str, Any]:
+    """`calibration:` with nothing under it, as commenting lines out leaves it, means the defaults."""
+    content = {key: value for key, value in content.items() if value is not None or key not in Recipe.model_fields}
+    for key in ("inputs", "plugins"):
+        if isinstance(content.get(key), dict):
+            content[key] = {name: {} if entry is None else entry for name, entry in content[key].items()}
+    return {"model": {}, **content}
+
+
+def _with_presets(content: dict[str, Any], folder: Path) -> dict[str, Any]:
+    inputs = content.get("inputs")
+    for entry in inputs.values() if isinstance(inputs, dict) else ():
+        image = entry.get("image") if isinstance(entry, dict) else None
+        image = {"preset": image} if isinstance(image, str) else image
+        if isinstance(image, dict) and (preset := image.pop("preset", None)):
+            file = source.options_of("image", folder)[source.choose("image", str(preset), folder)]
+            entry["image"] = {**yamlfile.read(file), **image}
+    return content
+
+
+M = typing.TypeVar("M", bound=BaseModel)
+
+
+def validated(kind: type[M], content: dict[str, Any], file: Path) -> M:
+    """`content` as a `kind`, or one error that lists every faulty key."""
+    try:
+        return kind.model_validate(content)
+    except ValidationError as error:
+        faults = []
+        for fault in error.errors():
+            where = fault["loc"]
+            if fault["type"] == "extra_forbidden":
+                text = f"unknown key.{nearest(str(where[-1]), _keys_at(kind, where[:-1]))}"
+            elif fault["type"] == "missing":
+                text = "this key has no default: give it a value."
+            elif fault["type"] == "value_error":
+                text = fault["msg"].removeprefix("Value error, ") + "."
+            else:
+                text = f"{fault['msg']}, not {repr(fault['input'])[:80]}."
+            faults.append(f"{file}: {'.'.join(map(str, where))}: {text}")
+        raise_all(faults)
+        raise
+
+
+def section_in(annotation: Any) -> type[BaseModel] | None:
+    """The section that a field holds, directly or in a list or mapping."""
+    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
+        return annotation
+    return next(filter(None, map(section_in, typing.get_args(annotation))), None)
+
+
+def _keys_at(kind: type[BaseModel], where: Sequence[str | int]) -> list[str]:
+    is_name = False  # Whether this step is a name that the user chose, as under `inputs`.
+    for step in where:
+        if not is_name and isinstance(step, str) and step in kind.model_fields:
+            annotation = kind.model_fields[step].annotation
+            kind, is_name = section_in(annotation) or kind, typing.get_origin(annotation) is dict
+        else:
+            is_name = False
+    return list(kind.model_fields)

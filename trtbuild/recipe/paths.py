@@ -1,0 +1,66 @@
+"""Paths in a recipe are relative to the file that holds them, even through interpolation."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from trtbuild.files import HUB
+from trtbuild.recipe.schema import PATH_KEYS
+from trtbuild.usercode import CALLABLE
+
+_SEPARATOR = "\0"  # Between a folder and the path relative to it, until interpolations are resolved.
+_PATTERNS = [key.split(".") for key in PATH_KEYS]
+
+
+def shipped(name: str) -> Path:
+    """A folder that is inside the package in a wheel, and beside it in a checkout."""
+    package = Path(__file__).parents[1]
+    return package / name if (package / name).is_dir() else package.parent / name
+
+
+def map_paths(value: Any, change: Callable[[str], str], at: tuple[str, ...] = ()) -> Any:
+    """A copy of `value`, which stands at the key `at` of a recipe, with `change` applied to each path."""
+    if isinstance(value, dict):
+        return {key: map_paths(item, change, (*at, key)) for key, item in value.items()}
+    if isinstance(value, list):
+        return [map_paths(item, change, (*at, "*")) for item in value]
+    is_path = isinstance(value, str | int) and any(
+        len(pattern) == len(at) and all(want in ("*", got) for want, got in zip(pattern, at, strict=True))
+        for pattern in _PATTERNS
+    )
+    return change(str(value)) if is_path and value != "???" else value
+
+
+def anchored(value: Any, folder: Path, at: tuple[str, ...] = ()) -> Any:
+    prefix = literal(str(folder)) + _SEPARATOR
+    return map_paths(value, lambda path: prefix + path, at)
+
+
+def settled(value: Any) -> Any:
+    """Join each resolved path to its folder."""
+    if isinstance(value, dict):
+        return {key: settled(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [settled(item) for item in value]
+    if not isinstance(value, str) or _SEPARATOR not in value:
+        return value
+    *_, folder, path = value.split(_SEPARATOR)
+    return path if is_not_a_path(path) else os.path.normpath(Path(folder, path if path[:1] != "~" else _home(path)))
+
+
+def _home(path: str) -> str:
+    return os.path.expanduser(path)  # noqa: PTH111 (Path.expanduser raises on a file named ~draft)
+
+
+def is_not_a_path(location: str) -> bool:
+    return location.startswith(HUB) or CALLABLE.fullmatch(location) is not None
+
+
+def literal(value: Any) -> Any:
+    """`value` with its text protected from interpolation."""
+    if isinstance(value, dict):
+        return {key: literal(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [literal(item) for item in value]
+    return value.replace("${", "\\${") if isinstance(value, str) else value

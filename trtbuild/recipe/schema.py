@@ -1,0 +1,294 @@
+"""Every key of a recipe, with its type, default and meaning."""
+
+import re
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveInt, model_validator
+
+
+def _lower(value: Any) -> Any:
+    return value.lower() if isinstance(value, str) else value
+
+
+def _as_list(value: Any) -> Any:
+    return value if isinstance(value, list) else [value]
+
+
+def _from_name(value: Any) -> Any:
+    return {"name": value} if isinstance(value, str) else value
+
+
+AnyCase = BeforeValidator(_lower)
+OneOrMore = BeforeValidator(_as_list)
+Precision = Annotated[Literal["int8", "fp8", "fp16", "bf16", "fp32"], AnyCase]
+Finite = Annotated[float, Field(allow_inf_nan=False)]
+Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+CallableName = Annotated[str, Field(pattern=r"^[A-Za-z_][\w.]*:[A-Za-z_]\w*$")]
+ImageFact = Literal["height", "width", "scale", "scale_y", "scale_x", "original_height", "original_width"]
+
+QUANTIZED = ("int8", "fp8")
+
+# Keys whose values are paths, relative to the file that holds them. `*` stands for any name.
+PATH_KEYS = (
+    "model.path",
+    "calibration.data",
+    "calibration.table",
+    "validation.data",
+    "validation.labels",
+    "tokenizer.path",
+    "plugins.*.library",
+    "target.timing_cache",
+    "python_path.*",
+    "output_dir",
+    "cache_dir",
+)
+# Keys that say where and how fast to work, and never change what is built.
+LOCAL_KEYS = {"output_dir", "cache_dir", "workers"}
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, coerce_numbers_to_str=True, defer_build=True, protected_namespaces=()
+    )
+
+
+def about(description: str, default: Any = ..., **limits: Any) -> Any:
+    return Field(default, description=description, **limits)
+
+
+def section(description: str, kind: Any) -> Any:
+    return Field(default_factory=kind, description=description)
+
+
+class Model(Section):
+    path: str | None = about("An ONNX file, or `hf://owner/repository/file.onnx`.", None)
+    export: CallableName | None = about("`module:function`, called with the path to write ONNX to.", None)
+    args: dict[str, Any] = section("Keywords for `export`.", dict)
+
+    @model_validator(mode="after")
+    def _one_source(self) -> Self:
+        if (self.path is None) == (self.export is None):
+            raise ValueError("give model.path (an ONNX file) or model.export (a callable that writes one), not both")
+        return self
+
+
+class Profile(Section):
+    min: list[PositiveInt] = about("The smallest shape that the engine accepts.")
+    opt: list[PositiveInt] = about("The shape that the engine is tuned for.")
+    max: list[PositiveInt] = about("The largest shape that the engine accepts.")
+
+    @model_validator(mode="after")
+    def _ordered(self) -> Self:
+        if not len(self.min) == len(self.opt) == len(self.max):
+            raise ValueError("min, opt and max need the same number of axes")
+        if any(not low <= best <= high for low, best, high in zip(self.min, self.opt, self.max, strict=True)):
+            raise ValueError("every axis needs min <= opt <= max")
+        return self
+
+
+def _as_profiles(value: Any) -> Any:
+    def is_shape(item: Any) -> bool:
+        return isinstance(item, list) and bool(item) and not any(isinstance(dim, list | dict) for dim in item)
+
+    items = [value] if is_shape(value) else _as_list(value)
+    return [dict.fromkeys(("min", "opt", "max"), item) if is_shape(item) else item for item in items]
+
+
+class Image(Section):
+    preset: str | None = about("A file of `conf/image/` whose values fill the keys that are not given.", None)
+    resize: Annotated[Literal["stretch", "center_crop", "letterbox"], AnyCase] = about(
+        "How to fit the size.", "stretch"
+    )
+    crop_fraction: float = about("`center_crop`: the share of the short side that is kept.", 1.0, gt=0, le=1)
+    pad: int = about("`letterbox`: the pixel value of the border.", 0, ge=0, le=255)
+    align: Annotated[Literal["center", "top_left"], AnyCase] = about("`letterbox`: where the picture goes.", "center")
+    interpolation: Annotated[Literal["nearest", "bilinear", "bicubic", "area", "lanczos"], AnyCase] = about(
+        "The resampling filter.", "bilinear"
+    )
+    library: Annotated[Literal["pillow", "opencv"], AnyCase] = about("Whose resizing to match.", "pillow")
+    channels: Annotated[Literal["rgb", "bgr", "gray"], AnyCase] = about("The channel order of the model.", "rgb")
+    layout: Annotated[Literal["nchw", "nhwc"] | None, AnyCase] = about("Needed only if the shape fits both.", None)
+    divide: Positive = about("value = (pixel / divide - mean) / std, with pixels from 0 to 255.")
+    mean: Annotated[list[Finite], OneOrMore] = about("One number, or one for each channel in order.", [0.0])
+    std: Annotated[list[Positive], OneOrMore] = about("One number, or one for each channel in order.", [1.0])
+
+    @property
+    def depth(self) -> int:
+        return 1 if self.channels == "gray" else 3
+
+    @model_validator(mode="after")
+    def _one_for_each_channel(self) -> Self:
+        if {len(self.mean), len(self.std)} - {1, self.depth}:
+            raise ValueError(f"mean and std need one number, or {self.depth} for channels: {self.channels}")
+        return self
+
+
+class Input(Section):
+    shape: Annotated[list[Profile], BeforeValidator(_as_profiles)] = section(
+        "One shape, `{min, opt, max}`, or a list of those for several profiles.", list
+    )
+    image: Image | None = about("Feed this input from image files.", None)
+    constant: Any = about("One sample's value, the same for every sample.", None)
+    from_image: list[ImageFact] | None = about("Feed these facts of each image's resize, as for `im_info`.", None)
+    tokens: Literal["ids", "mask", "types"] | None = about("Feed this output of `tokenizer`.", None)
+    column: str | None = about("The table column or array key that feeds this input. Default: its name.", None)
+
+    @model_validator(mode="after")
+    def _one_source(self) -> Self:
+        given = [key for key in ("image", "constant", "from_image", "tokens") if getattr(self, key) is not None]
+        if len(given) > 1:
+            raise ValueError(f"{' and '.join(given)} each feed this input: keep one")
+        return self
+
+
+class Tokenizer(Section):
+    path: str = about("A Hugging Face `tokenizer.json`, local or `hf://`.")
+    length: PositiveInt = about("Text is cut and padded to this many tokens.", 128)
+    column: str | None = about("The table column of the text. Default: `text` or `sentence`.", None)
+    pair_column: str | None = about("The column of a second text, for models that take pairs.", None)
+
+
+class Calibration(Section):
+    data: str | None = about("A folder, list, table, `.npz`, `.npy` or `module:function`.", None)
+    samples: PositiveInt = about("Use at most this many.", 256)
+    table: str | None = about("Take scales from this calibration table.", None)
+    table_names: dict[str, str] = section("The model's tensor name to the table's, where they differ.", dict)
+    table_header: str = about(
+        "The first line of the table that is written.", "TRT-8601-EntropyCalibration2", pattern=r"^[\w.-]+$"
+    )
+    device: Annotated[Literal["auto", "cpu", "gpu"], AnyCase] = about("Where the statistics pass runs.", "auto")
+
+
+class Algorithm(Section):
+    name: Annotated[Literal["auto", "entropy", "minmax", "percentile", "mse"], AnyCase] = about(
+        "How each tensor's range is chosen.", "auto"
+    )
+    percentile: float = about("`percentile`: the share of values inside the range.", 99.99, gt=0, le=100)
+
+
+class Override(Section):
+    layers: Annotated[list[str], OneOrMore] = section("Globs over node names, or exact names.", list)
+    regex: str | None = about("A regular expression that must match the whole node name.", None)
+    op: Annotated[list[str], OneOrMore] = section("Op types.", list)
+    span: list[str] | None = about("`[first, last]`: every node on a path between.", None, min_length=2, max_length=2)
+    tensors: Annotated[list[str], OneOrMore] = section("Globs over tensor names, for `range` or `algorithm`.", list)
+    precision: Precision | None = about("The precision of the matched layers.", None)
+    range: Positive | None = about("A fixed range, -range to range, for the tensors or the layers' inputs.", None)
+    algorithm: Annotated[Algorithm | None, BeforeValidator(_from_name)] = about("Another algorithm for those.", None)
+
+    @property
+    def selects_nodes(self) -> bool:
+        return bool(self.layers or self.regex or self.op or self.span)
+
+    @model_validator(mode="after")
+    def _complete(self) -> Self:
+        if self.selects_nodes == bool(self.tensors):
+            raise ValueError("choose nodes (layers, regex, op, span) or tensors, one of the two")
+        if not (self.precision or self.range or self.algorithm):
+            raise ValueError("say what to set: precision, range or algorithm")
+        if self.tensors and self.precision:
+            raise ValueError("precision belongs to layers: use `layers` in place of `tensors`")
+        if self.range and self.algorithm:
+            raise ValueError("give range or algorithm, not both")
+        try:
+            re.compile(self.regex or "")
+        except re.error as error:
+            raise ValueError(f"regex {self.regex!r} is not valid: {error}") from None
+        return self
+
+
+class Precisions(Section):
+    default: Precision = about("The precision of the model.", "int8")
+    fallback: Annotated[Literal["fp16", "bf16", "fp32"], AnyCase] = about("For what is not quantized.", "fp16")
+    overrides: list[Override] = section("The last match wins, and is never overruled.", list)
+
+    @property
+    def floating(self) -> str:
+        """The precision of layers that are not quantized."""
+        return self.fallback if self.default in QUANTIZED else self.default
+
+    @property
+    def used(self) -> set[str]:
+        return {self.default, self.floating, *(each.precision for each in self.overrides if each.precision)}
+
+    @property
+    def quantizes(self) -> bool:
+        return not self.used.isdisjoint(QUANTIZED)
+
+
+class Plugin(Section):
+    library: str | None = about("A shared library or a Python file that registers it. None for stock plugins.", None)
+    version: str | None = about("Default: the node's `plugin_version`, else 1.", None)
+    namespace: str | None = about("Default: the node's `plugin_namespace`, else none.", None)
+    reference: CallableName | None = about("`module:function` that computes the op in NumPy.", None)
+    int8: bool = about("Whether the plugin takes and gives INT8.", False)
+    scale_fields: list[str] = about(
+        "`int8`: the fields that receive the input and output scales; `[]` for one scale shared by all.",
+        ["input_scale", "output_scale"],
+    )
+    outputs: list[str] | None = about("The type of each output. Default: what the model says, else float32.", None)
+    selects: bool | None = about("Whether it picks or sorts, as NMS does. Default: judged by its name.", None)
+
+    @model_validator(mode="after")
+    def _two_fields(self) -> Self:
+        if len(self.scale_fields) not in (0, 2):
+            raise ValueError("scale_fields needs two names, for inputs and outputs, or none")
+        return self
+
+
+class Validation(Section):
+    enabled: bool = about("Compare the build with the source model.", True)
+    data: str | None = about("Default: samples of `calibration.data` that calibration does not see.", None)
+    samples: PositiveInt | None = about("At most this many. Default: 128 held out, or 1000 of `data`.", None)
+    min_sqnr: Finite = about("The least signal-to-noise ratio of each output, in dB.", 16.0)
+    metric: Annotated[str | None, Field(pattern=r"^(top1|top5|map|miou|[A-Za-z_][\w.]*:\w+)$")] = about(
+        "`top1`, `top5`, `map`, `miou` or `module:function`. Needs labels.", None
+    )
+    max_drop: float | None = about("The most points of the metric to lose. Default: 1, beyond doubt.", None, ge=0)
+    labels: str | None = about("COCO JSON, a folder of YOLO text files or masks, or a list of class names.", None)
+    label_column: str = about("The table column or array key of the labels.", "label")
+    output: str | None = about("The output that the metric reads. Default: the first.", None)
+    decoder: Literal["yolox", "yolov5", "yolov8"] | None = about("`map`: the layout of the detector's head.", None)
+    check_data: bool = about("Refuse images whose scale does not suit the first layer.", True)
+    keep_samples: int = about("How many samples the build folder keeps for `trtbuild verify`.", 4, ge=0)
+
+
+class Recovery(Section):
+    enabled: bool = about("Smooth, correct and search. If false, quantize as told.", True)
+    objective: Literal["accuracy", "latency"] = about(
+        "`latency`: time several plans on the GPU and keep the fastest that passes the gate.", "accuracy"
+    )
+
+
+class Target(Section):
+    name: str = about("The preset: a file of `conf/target/`.", "tensorrt")
+    engine: bool = about("Build an engine. If false, stop at `model.onnx`.", True)
+    runtime: Annotated[Literal["auto", "full", "rtx"], AnyCase] = about(
+        "Full TensorRT or TensorRT-RTX. `auto` prefers full where it is usable.", "auto"
+    )
+    compute_capability: str | None = about("Of the device, such as 8.6. Default: any.", None, pattern=r"^\d+\.\d$")
+    precisions: list[Precision] = about("What the device can compute in.", ["int8", "fp8", "fp16", "bf16", "fp32"])
+    timing_cache: str | None = about("Full TensorRT: a timing cache to start from.", None)
+    measure: bool = about("Measure latency where a GPU can run the engine.", True)
+
+
+class Recipe(Section):
+    name: str = about("Default: the file's stem.", pattern=r"^[^/\\]*[^/\\.][^/\\]*$")
+    seed: int = about("Chooses the calibration samples.", 0, ge=0)
+    model: Model = about("The source model.")
+    inputs: dict[str, Input] = section("By the model's input names. Static inputs fed from arrays need no entry.", dict)
+    tokenizer: Tokenizer | None = about("Feeds `input_ids`, `attention_mask` and `token_type_ids` from text.", None)
+    calibration: Calibration = section("Where scales come from.", Calibration)
+    algorithm: Algorithm = section("A name, which chooses a file of `conf/algorithm/`.", Algorithm)
+    precision: Precisions = section("What each layer computes in.", Precisions)
+    plugins: dict[str, Plugin] = section("By op type.", dict)
+    validation: Validation = section("The gate.", Validation)
+    recovery: Recovery = section("What is done to pass the gate.", Recovery)
+    target: Target = section("A name, which chooses a file of `conf/target/`.", Target)
+    python_path: list[str] = section("Where `module:function` is looked for. Default: the recipe's folder.", list)
+    workers: PositiveInt | None = about("Default: the cores that this process may use. Never changes a result.", None)
+    output_dir: str | None = about("Default: `outputs/<name>`.", None)
+    cache_dir: str | None = about("Default: `$TRTBUILD_CACHE_DIR`, else the user's cache folder.", None)
+
+    def input(self, name: str) -> Input:
+        return self.inputs.get(name) or Input()

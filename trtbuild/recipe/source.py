@@ -1,0 +1,135 @@
+"""The Hydra config source through which every recipe and group file is read."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from hydra._internal.core_plugins.file_config_source import FileConfigSource
+from hydra.core.object_type import ObjectType
+from hydra.plugins.config_source import ConfigResult
+from omegaconf import OmegaConf
+
+from trtbuild import files
+from trtbuild.errors import InputError, nearest
+from trtbuild.recipe import paths, yamlfile
+
+GROUPS = ("algorithm", "target")
+PRIMARY = "_recipe_"  # The recipe's name within Hydra: no packaged file can shadow it.
+
+
+class RecipeSource(FileConfigSource):
+    """The folder of a recipe, addressed as `recipe://<path of the recipe>`."""
+
+    def __init__(self, provider: str, path: str) -> None:
+        super().__init__(provider, path)
+        self.recipe = Path(self.path)
+        self.path = str(self.recipe.parent)
+
+    @staticmethod
+    def scheme() -> str:
+        return "recipe"
+
+    def _is_primary(self, config_path: str) -> bool:
+        return config_path.removesuffix(".yaml") == PRIMARY
+
+    def is_config(self, config_path: str) -> bool:
+        return self._is_primary(config_path) or bool(super().is_config(config_path))
+
+    def is_group(self, config_path: str) -> bool:
+        if not config_path:
+            return True
+        return any(Path(self.path, config_path).glob("*.yaml"))  # A folder of images is no config group.
+
+    def list(self, config_path: str, results_filter: ObjectType | None) -> list[str]:
+        return [name for name in super().list(config_path, results_filter) if self.exists(f"{config_path}/{name}")]
+
+    def load_config(self, config_path: str) -> ConfigResult:
+        header: dict[str, Any] = {"package": None}
+        if self._is_primary(config_path):
+            content = _with_groups_chosen(_extended(self.recipe, ()), self.recipe)
+        else:
+            file = Path(self.path, self._normalize_file_name(config_path))
+            header = self._get_header_dict(files.read_text(file))
+            package = header["package"] or "/".join(Path(config_path).parent.parts)
+            at = tuple(part for part in re.split(r"[./]", package) if part not in ("", "_global_"))
+            content = paths.anchored(yamlfile.read(file), file.parent, at)
+            content = content if at else _with_groups_overridden(content)
+        return ConfigResult(self.provider, f"recipe://{self.recipe}", OmegaConf.create(content), header)
+
+
+def _extended(file: Path, children: tuple[Path, ...]) -> dict[str, Any]:
+    """The file's content over that of the recipes that it `extends`."""
+    if file.resolve() in children:
+        raise InputError(f"{file} extends itself, by way of {children[-1]}. Remove one `extends`.")
+    content = yamlfile.read(file)
+    parents = content.pop("extends", None) or []
+    content.setdefault("python_path", ["."])
+    content = paths.anchored(content, file.parent)
+    for parent in reversed(parents if isinstance(parents, list) else [parents]):
+        base = _extended(
+            files.local_file(str(file.parent / str(parent)), f"{file}: extends"), (*children, file.resolve())
+        )
+        base.pop("name", None)
+        if isinstance(content["python_path"], list):
+            content["python_path"] += base["python_path"]
+        content = merged(base, content)
+    return content
+
+
+def merged(base: Any, over: Any) -> Any:
+    if not (isinstance(base, dict) and isinstance(over, dict)):
+        return over
+    return {**base, **{key: merged(base.get(key), value) for key, value in over.items()}}
+
+
+def _take_choices(content: dict[str, Any]) -> dict[str, str]:
+    """Remove `algorithm: entropy` and `algorithm: {name: entropy}` from `content`: both choose a group's file."""
+    choices = {}
+    for group in GROUPS:
+        if isinstance(content.get(group), str):
+            choices[group] = content.pop(group)
+        elif isinstance(content.get(group), dict) and "name" in content[group]:
+            choices[group] = str(content[group].pop("name"))
+    return choices
+
+
+def _with_groups_chosen(content: dict[str, Any], recipe: Path) -> dict[str, Any]:
+    choices, others = yamlfile.read(paths.shipped("conf") / "groups.yaml"), []
+    for entry in content.pop("defaults", None) or []:
+        group = str(next(iter(entry), "")).removeprefix("override ").lstrip("/") if isinstance(entry, dict) else None
+        if group in GROUPS:
+            choices[group] = next(iter(entry.values()))
+        else:
+            others.append(entry)
+    given = content.copy()
+    for group, option in _take_choices(content).items():
+        # A resolved recipe spells out a preset whose file may be elsewhere.
+        if isinstance(given[group], dict) and given[group] and option not in options_of(group, recipe.parent):
+            content[group]["name"] = option
+        else:
+            choices[group] = option
+    chosen = [{group: choose(group, str(option), recipe.parent)} for group, option in choices.items()]
+    overriding = [entry for entry in others if isinstance(entry, dict) and str(*entry).startswith("override ")]
+    plain = [entry for entry in others if entry not in overriding]
+    return {"defaults": [*chosen, *plain, *([] if "_self_" in plain else ["_self_"]), *overriding], **content}
+
+
+def _with_groups_overridden(content: dict[str, Any]) -> dict[str, Any]:
+    """In a file that another includes, a choice of group must override the recipe's."""
+    choices = [{f"override /{group}": option} for group, option in _take_choices(content).items()]
+    return {**content, "defaults": [*content.get("defaults", ["_self_"]), *choices]} if choices else content
+
+
+def options_of(group: str, folder: Path) -> dict[str, Path]:
+    """The files of a config group. The user's own win over packaged ones."""
+    return {
+        file.stem: file for root in (paths.shipped("conf"), folder) for file in sorted((root / group).glob("*.yaml"))
+    }
+
+
+def choose(group: str, option: str, folder: Path) -> str:
+    known = options_of(group, folder)
+    for spelling in (option, option.lower(), option.lower().replace("-", "_")):
+        if spelling in known:
+            return spelling
+    raise InputError(f"There is no {group} named {option!r}.{nearest(option, known)}")

@@ -1,0 +1,88 @@
+"""Reading and writing the YAML that users keep, within stated limits."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from trtbuild import files
+from trtbuild.errors import InputError
+
+MAX_DEPTH = 32
+MAX_NODES = 200_000
+
+
+_Base: Any = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+
+
+class _Loader(_Base):  # type: ignore[misc]
+    """Refuses a repeated key, which YAML would let replace the first without a word."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[str, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode) and key.value != "<<":
+                if key.value in seen:
+                    raise yaml.MarkedYAMLError(None, None, f"the key {key.value!r} is given twice", key.start_mark)
+                seen.add(key.value)
+                key.tag = "tag:yaml.org,2002:str"  # Tensors are often named 123, `on` or `y`.
+        return dict(super().construct_mapping(node, deep))
+
+
+_Loader.yaml_implicit_resolvers = {
+    first: [(tag, pattern) for tag, pattern in resolvers if not tag.endswith(":timestamp")]
+    for first, resolvers in _Base.yaml_implicit_resolvers.items()
+}
+_Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"^[-+]?\d+\.?\d*[eE][-+]?\d+$"), "-+0123456789")
+
+
+class _Dumper(getattr(yaml, "CSafeDumper", yaml.SafeDumper)):  # type: ignore[misc]
+    yaml_implicit_resolvers = _Loader.yaml_implicit_resolvers
+
+    def ignore_aliases(self, data: Any) -> bool:
+        return True
+
+
+def read(path: Path, max_nodes: int = MAX_NODES) -> dict[str, Any]:
+    text = files.read_text(path)
+    try:
+        _check_size(text, path, max_nodes)
+        content = yaml.load(text, _Loader)
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line if error.problem_mark else 0
+        tabs = " Indent with spaces, not tabs." if "\t" in "".join(text.splitlines()[line : line + 1]) else ""
+        raise InputError(f"{path}, line {line + 1}: not valid YAML: {error.problem}.{tabs}") from None
+    except yaml.YAMLError as error:
+        raise InputError(f"{path} is not YAML text: {' '.join(str(error).split())}. Save it as UTF-8.") from None
+    if not isinstance(content, dict | None):
+        raise InputError(f"{path} must hold `key: value` lines, but holds a {type(content).__name__}.")
+    return content or {}
+
+
+def dump(content: Any) -> str:
+    return yaml.dump(content, Dumper=_Dumper, sort_keys=False, allow_unicode=True, default_flow_style=None, width=200)
+
+
+def _check_size(text: str, path: Path, max_nodes: int) -> None:
+    """Measure the document as it would be with aliases expanded, without expanding them."""
+    anchors: dict[str | None, tuple[int, int]] = {}  # Anchor to (values, levels).
+    open_: list[list[Any]] = [[None, 0, 0]]  # [anchor, values, levels] of each collection being read.
+    for event in yaml.parse(text, _Loader):
+        size, levels = 0, 0
+        if isinstance(event, yaml.CollectionStartEvent):
+            open_.append([event.anchor, 1, 0])
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, size, below = open_.pop()
+            anchors[anchor] = (size, levels := below + 1)
+        elif isinstance(event, yaml.AliasEvent):
+            if any(entry[0] == event.anchor for entry in open_):
+                raise InputError(f"{path}: the alias *{event.anchor} is inside its own anchor. Write the value out.")
+            size, levels = anchors.get(event.anchor, (1, 0))
+        elif isinstance(event, yaml.ScalarEvent):
+            size = 1
+        open_[-1][1:] = open_[-1][1] + size, max(open_[-1][2], levels)
+        if len(open_) - 1 + levels > MAX_DEPTH:
+            raise InputError(f"{path} is nested more than {MAX_DEPTH} levels deep, which is the limit. Flatten it.")
+        if open_[-1][1] > max_nodes:
+            raise InputError(f"{path} passes the limit of {max_nodes:,} values with its aliases expanded. Shorten it.")

@@ -1,0 +1,146 @@
+"""The stage cache: one checksummed file for each key, published by rename, computed under a lock."""
+
+import hashlib
+import json
+import mmap
+import os
+import re
+import time
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, suppress
+from dataclasses import dataclass
+from functools import cache
+from importlib import metadata
+from pathlib import Path
+from typing import Any, TypeVar
+
+import xxhash
+
+from trtbuild import files, packing
+from trtbuild.progress import log
+
+T = TypeVar("T")
+
+_ENTRY = re.compile(r"[0-9a-f]{64}")
+_MAP_FROM_BYTES = 1 << 22  # Each map holds a file descriptor, so small entries are read instead.
+_ABANDONED_AFTER_SECONDS = 3600
+
+
+def default_folder() -> Path:
+    import platformdirs
+
+    return Path(os.environ.get("TRTBUILD_CACHE_DIR") or platformdirs.user_cache_dir("trtbuild")).absolute()
+
+
+@cache
+def version_of(distribution: str) -> str | None:
+    try:
+        return metadata.version(distribution)
+    except metadata.PackageNotFoundError:
+        return None
+
+
+@cache
+def _own_code() -> str:
+    sources = sorted(Path(__file__).parent.rglob("*.py"))
+    return xxhash.xxh3_128_hexdigest(b"".join(path.read_bytes() for path in sources))
+
+
+def key_of(*reads: Any) -> str:
+    """A digest of plain data, recipe sections and trtbuild's own code."""
+    text = json.dumps([_own_code(), reads], sort_keys=True, default=lambda section: section.model_dump(mode="json"))
+    return hashlib.sha256(text.encode()).hexdigest()
+
+
+@dataclass(frozen=True)
+class Entry:
+    stage: str
+    path: Path
+    size: int
+    last_used: float
+
+
+class Store:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def _path(self, stage: str, key: str) -> Path:
+        return self.folder / "stages" / stage / key
+
+    def has(self, stage: str, key: str) -> bool:
+        return self._path(stage, key).exists()
+
+    def get(self, stage: str, key: str, kind: type[T]) -> T | None:
+        """The stored value, or None where there is none or it is damaged."""
+        path = self._path(stage, key)
+        try:
+            value: T = packing.unpack(_contents(path), kind)
+        except FileNotFoundError:
+            return None
+        except packing.DamagedError:
+            log.warning(f"The cached {stage} stage was damaged, and is being rebuilt.")
+            path.unlink(missing_ok=True)
+            return None
+        with suppress(OSError):  # The time stamp only guides `trim`; another user may own the file.
+            os.utime(path)
+        return value
+
+    def put(self, stage: str, key: str, kind: type[T], value: T) -> None:
+        files.write_atomically(self._path(stage, key), packing.pack(value, kind))
+
+    def lock(self, key: str) -> AbstractContextManager[Any]:
+        """Excludes other threads and processes. The system frees it when its holder dies."""
+        from filelock import FileLock
+
+        (self.folder / "locks").mkdir(parents=True, exist_ok=True)
+        return FileLock(self.folder / "locks" / key)
+
+    def fetch(self, stage: str, key: str, kind: type[T], compute: Callable[[], T]) -> T:
+        """The stored value. Of all who find it missing at once, one computes it and the others wait."""
+        if (value := self.get(stage, key, kind)) is not None:
+            return value
+        with self.lock(key):
+            if (value := self.get(stage, key, kind)) is not None:
+                return value
+            value = compute()
+            self.put(stage, key, kind, value)
+            # The copy on disk is mapped, so the system can page out large arrays.
+            return self.get(stage, key, kind) or value
+
+    def entries(self) -> Iterator[Entry]:
+        for path in sorted(self.folder.glob("stages/*/*")):
+            if _ENTRY.fullmatch(path.name):
+                with suppress(FileNotFoundError):
+                    status = path.stat()
+                    yield Entry(path.parent.name, path, status.st_size, status.st_mtime)
+
+    def drop_damaged(self) -> list[Entry]:
+        damaged = []
+        for entry in self.entries():
+            try:
+                packing.verify(_contents(entry.path))
+            except packing.DamagedError:
+                entry.path.unlink(missing_ok=True)
+                damaged.append(entry)
+        return damaged
+
+    def trim(self, max_bytes: float, max_age_seconds: float) -> list[Entry]:
+        """Remove the least recently used entries past either limit, and what killed builds left behind."""
+        removed, kept, now = [], 0, time.time()
+        for entry in sorted(self.entries(), key=lambda entry: -entry.last_used):
+            kept += entry.size
+            if kept > max_bytes or now - entry.last_used > max_age_seconds:
+                entry.path.unlink(missing_ok=True)
+                removed.append(entry)
+        for partial in self.folder.glob(f"stages/*/.*{files.PARTIAL}"):
+            with suppress(FileNotFoundError):
+                if now - partial.stat().st_mtime > _ABANDONED_AFTER_SECONDS:
+                    partial.unlink()
+        return removed
+
+
+def _contents(path: Path) -> Any:
+    with path.open("rb") as stream:
+        if os.fstat(stream.fileno()).st_size < _MAP_FROM_BYTES:
+            return stream.read()
+        return mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ)
