@@ -1,0 +1,173 @@
+"""Running a graph on the CPU, as a chain of ONNX Runtime sessions with plugins' references between them."""
+
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import numpy as np
+import onnxruntime as ort
+from onnx import NodeProto, ValueInfoProto, helper
+
+from trtbuild.errors import InputError
+from trtbuild.graph import protos
+from trtbuild.graph.model import Graph, is_custom, reads
+from trtbuild.graph.plugins import Reference
+from trtbuild.interface import Feed
+
+Observer = Callable[[str, np.ndarray], None]
+Values = dict[str, Any]
+
+# A part ends at any of these. They bound the copies made while a session loads, the activations alive at once,
+# and the time of ONNX Runtime's optimiser, which grows faster than the graph.
+_PART_WEIGHT_BYTES = 128 << 20
+_PART_OBSERVED = 64
+_PART_NODES = 1000
+
+
+@cache
+def _share_one_arena() -> None:
+    """Otherwise each session would keep the most memory that it ever needed."""
+    memory = ort.OrtMemoryInfo("Cpu", ort.OrtAllocatorType.ORT_ARENA_ALLOCATOR, 0, ort.OrtMemType.DEFAULT)
+    ort.disable_telemetry_events()
+    ort.create_and_register_allocator(memory, ort.OrtArenaCfg({}))
+
+
+@contextmanager
+def _explained(doing: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # ONNX Runtime's errors share no base class.
+        if not type(error).__module__.startswith("onnxruntime"):
+            raise
+        raise InputError(
+            f"ONNX Runtime cannot {doing}: {' '.join(str(error).split())}\n"
+            "Check the model with onnx.checker, and that the samples have the shapes and values that it expects."
+        ) from error
+
+
+class Session:
+    """One graph without plugins. A run uses one thread, so its result does not depend on how many there are."""
+
+    def __init__(self, graph: Graph) -> None:
+        _share_one_arena()
+        options = ort.SessionOptions()
+        options.intra_op_num_threads = 1
+        options.log_severity_level = 4
+        options.enable_mem_pattern = False
+        options.add_session_config_entry("session.use_env_allocators", "1")
+        # Integer kernels round and saturate in their own ways.
+        options.add_session_config_entry("session.disable_quant_qdq", "1")
+        model, large = protos.with_small_weights(graph.with_(hints=[], metadata={}))
+        model.graph.initializer.extend(protos.external_tensor(name, large[name], "weights") for name in large)
+        arrays = [ort.OrtValue.ortvalue_from_numpy(np.ascontiguousarray(weight)) for weight in large.values()]
+        if large:
+            options.add_external_initializers(list(large), arrays)
+        with _explained("load the model"):
+            self._session = ort.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
+        self._inputs = [each.name for each in graph.inputs]
+        self._outputs = graph.output_names
+
+    def __call__(self, values: Mapping[str, Any]) -> Values:
+        with _explained("run the model"):
+            results = self._session.run(self._outputs, {name: values[name] for name in self._inputs})
+        return dict(zip(self._outputs, results, strict=True))
+
+
+@dataclass(frozen=True)
+class Part:
+    nodes: list[NodeProto]
+    inputs: list[str]
+    outputs: list[str]
+    run: Callable[[Mapping[str, Any]], Values]
+    spent: list[str]  # What no later part reads.
+
+
+class Executor:
+    """Runs `graph`, and shows an observer each tensor of `observed`. A new part begins at each node of `starts`."""
+
+    def __init__(
+        self,
+        graph: Graph,
+        references: Mapping[str, Reference] | None = None,
+        observed: Collection[str] = (),
+        starts: Collection[str] = (),
+    ) -> None:
+        self.graph = graph
+        self.observed = set(observed)
+        self._references = references or {}
+        groups = list(self._groups(graph.upstream([*graph.output_names, *observed]), starts))
+        self._types = protos.infer_types(graph) if len(groups) > 1 or graph.hints else {}
+        self._types |= {each.name: each.type for each in graph.inputs}
+        last_use = {name: index for index, nodes in enumerate(groups) for node in nodes for name in reads(node)}
+        last_use |= dict.fromkeys(graph.output_names, len(groups))
+        self.parts = [self._part(nodes, index, last_use) for index, nodes in enumerate(groups)]
+
+    def _groups(self, nodes: Sequence[NodeProto], starts: Collection[str]) -> Iterator[list[NodeProto]]:
+        group: list[NodeProto] = []
+        size = observed = 0
+        for node in nodes:
+            weight = sum(self.graph.weights[name].nbytes for name in node.input if name in self.graph.weights)
+            full = size + weight > _PART_WEIGHT_BYTES or observed >= _PART_OBSERVED or len(group) >= _PART_NODES
+            if group and (full or node.name in starts or is_custom(node) or is_custom(group[-1])):
+                yield group
+                group, size, observed = [], 0, 0
+            group.append(node)
+            size += weight
+            observed += sum(name in self.observed for name in node.output)
+        if group:
+            yield group
+
+    def _part(self, nodes: list[NodeProto], index: int, last_use: Mapping[str, int]) -> Part:
+        made = dict.fromkeys(name for node in nodes for name in node.output if name)
+        read = dict.fromkeys(name for node in nodes for name in reads(node))
+        inputs = [name for name in read if name not in made and name not in self.graph.weights]
+        outputs = [name for name in made if last_use.get(name, -1) > index or name in self.observed]
+        spent = [name for name in (*inputs, *outputs) if last_use.get(name, -1) <= index]
+        return Part(nodes, inputs, outputs, self.runner(self.graph, nodes, inputs, outputs), spent)
+
+    def runner(
+        self, graph: Graph, nodes: list[NodeProto], inputs: list[str], outputs: list[str]
+    ) -> Callable[[Mapping[str, Any]], Values]:
+        """Runs `nodes` of `graph`, which may be a variant of this executor's, from `inputs` to `outputs`."""
+        if len(nodes) == 1 and is_custom(nodes[0]):
+            return lambda values: self._run_plugin(graph, nodes[0], values)
+        declared = [protos.loose_info(name, self._types[name]) for name in inputs]
+        piece = graph.keeping(nodes, inputs=declared, outputs=[ValueInfoProto(name=name) for name in outputs])
+        return Executor(piece, self._references).run if any(map(is_custom, nodes)) else Session(piece)
+
+    def _run_plugin(self, graph: Graph, node: NodeProto, values: Mapping[str, Any]) -> Values:
+        inputs = [graph.array(name) if name in graph.weights else values.get(name) for name in node.input]
+        results = {}
+        for name, result in zip(node.output, self._references[node.op_type](node, inputs), strict=True):
+            dtype = helper.tensor_dtype_to_np_dtype(self._types[name].tensor_type.elem_type)
+            if (result.dtype.kind == "f") != (dtype.kind == "f"):
+                raise InputError(
+                    f"plugins.{node.op_type}.reference gave {result.dtype} for {name!r}, which is taken to be {dtype}. "
+                    f"List the type of each output in plugins.{node.op_type}.outputs."
+                )
+            results[name] = np.asarray(result, dtype, order="C")
+        return results
+
+    def run(self, feed: Feed, observer: Observer | None = None, start: int = 0) -> Values:
+        """The graph's outputs. With `start`, `feed` holds all that is alive before that part."""
+        values = dict(feed)
+        if observer:
+            for name in self.observed.intersection(feed):
+                observer(name, feed[name])
+        for part in self.parts[start:]:
+            made = part.run(values)
+            if observer:
+                for name in self.observed.intersection(made):
+                    observer(name, made[name])
+            values = advanced(values, made, part)
+        return {name: values[name] if name in values else self.graph.array(name) for name in self.graph.output_names}
+
+
+def advanced(values: Values, made: Values, part: Part) -> Values:
+    """What is alive after `part`, given what was alive before it and what it made."""
+    alive = values | made
+    for name in part.spent:
+        alive.pop(name, None)
+    return alive

@@ -1,0 +1,116 @@
+"""A prepared graph with the facts about it that every later stage asks for."""
+
+from collections.abc import Mapping
+from functools import cached_property
+
+from onnx import NodeProto, ValueInfoProto
+
+from trtbuild.errors import InputError
+from trtbuild.graph import floats, plugins, protos, stock
+from trtbuild.graph.layers import Layer, find_layers, is_constant
+from trtbuild.graph.model import DQ, Graph, is_custom, reads
+from trtbuild.recipe.schema import Plugin
+
+_SELECTING_OPS = ("ArgMax", "ArgMin", "NonMaxSuppression", "NonZero", "TopK", "Unique")
+
+
+class Network:
+    def __init__(self, graph: Graph, declared: Mapping[str, Plugin]) -> None:
+        self.graph = graph
+        self.plugins = declared
+
+    @cached_property
+    def types(self) -> protos.Types:
+        return protos.infer_types(self.graph)
+
+    @cached_property
+    def floats(self) -> set[str]:
+        return floats.float_tensors(self.types)
+
+    @cached_property
+    def layers(self) -> dict[str, Layer]:
+        return find_layers(self.graph, self.types)
+
+    @cached_property
+    def carries_qdq(self) -> bool:
+        return any(node.op_type == DQ for node in self.graph.nodes)
+
+    def is_activation(self, tensor: str) -> bool:
+        return tensor in self.floats and not is_constant(self.graph, tensor)
+
+    def activation_inputs(self, node: NodeProto) -> list[int]:
+        return [index for index, name in enumerate(node.input) if self.is_activation(name)]
+
+    @cached_property
+    def unrunnable(self) -> set[str]:
+        """Plugins without a reference, and the nodes after them. They must only end the graph."""
+        blind = [
+            n for n in self.graph.nodes if is_custom(n) and not stock.reference_name(n.op_type, self.plugins[n.op_type])
+        ]
+        names = {node.name for node in blind}
+        for plugin in blind:
+            after = self.graph.downstream(plugin.output)
+            layer = next((node.name for node in after if node.name in self.layers), None)
+            if layer or self.plugins[plugin.op_type].int8:
+                need = f"the layer {layer!r} comes after it" if layer else "its output scale must be measured"
+                raise InputError(
+                    f"The plugin node {plugin.name!r} has no reference, and {need}. Set plugins.{plugin.op_type}."
+                    "reference to `module:function`, a NumPy function that computes the op."
+                )
+            names.update(node.name for node in after)
+        return names
+
+    @cached_property
+    def selections(self) -> list[NodeProto]:
+        """Nodes that pick or sort by computed values, so that the least error may reorder their outputs."""
+        computed = {n.name for n in self.graph.downstream(layer.node.output[0] for layer in self.layers.values())}
+        return [
+            node
+            for node in self.graph.nodes
+            if node.name in computed and node.name not in self.unrunnable and self._selects(node)
+        ]
+
+    def _selects(self, node: NodeProto) -> bool:
+        if is_custom(node):
+            return plugins.selects(node.op_type, self.plugins[node.op_type])
+        return node.op_type in _SELECTING_OPS
+
+    @cached_property
+    def chosen(self) -> list[str]:
+        """The selections' outputs. To judge a build they are fixed to the float model's, which keeps all in order."""
+        return [name for node in self.selections for name in node.output if name]
+
+    @cached_property
+    def judged(self) -> list[str]:
+        """What the gate compares: the outputs, and the floats that enter a selection or a plugin with no reference."""
+        graph, chosen = self.graph, set(self.chosen)
+        ends = [node for node in graph.nodes if node.name in self.unrunnable] + self.selections
+        live = {name for node in graph.downstream(each.name for each in graph.inputs) for name in node.output}
+        waiting = [name for node in ends for name in reads(node)][::-1]
+        found = {name: None for name in graph.output_names if name not in chosen and self.can_run(name)}
+        seen = set()
+        while waiting:
+            name = waiting.pop()
+            if name in seen or name not in live or name in chosen or not self.can_run(name):
+                continue
+            seen.add(name)
+            if name in self.floats:
+                found[name] = None
+            elif graph.producer[name].op_type not in ("Shape", "Size"):
+                waiting += reads(graph.producer[name])
+        return list(found)
+
+    def can_run(self, tensor: str) -> bool:
+        node = self.graph.producer.get(tensor)
+        return node is None or node.name not in self.unrunnable
+
+    def whole(self, variant: Graph) -> Graph:
+        """`variant` of this graph, giving all that is judged or chosen and every output that can be computed."""
+        names = dict.fromkeys([*filter(self.can_run, self.graph.output_names), *self.judged, *self.chosen])
+        return variant.with_(outputs=[ValueInfoProto(name=name) for name in names]).pruned()
+
+    def guided(self, variant: Graph) -> Graph:
+        """`variant` giving what is judged, with the selections' outputs as further inputs."""
+        inputs = [*variant.inputs, *(protos.loose_info(name, self.types[name]) for name in self.chosen)]
+        outputs = [ValueInfoProto(name=name) for name in self.judged]
+        return variant.keeping(variant.upstream(self.judged, set(self.chosen)), inputs=inputs, outputs=outputs)

@@ -1,0 +1,76 @@
+"""FP32 graphs derived from a typed one: what its engine should compute, and its float twin."""
+
+import numpy as np
+from onnx import NodeProto, helper
+
+from trtbuild.graph import floats, names, protos
+from trtbuild.graph.model import DQ, Derived, Graph, Q, attribute, edited, is_custom
+
+
+def simulated(typed: Graph) -> Graph:
+    """A graph for the CPU that rounds, saturates and overflows wherever `typed` would on a GPU.
+
+    ONNX Runtime left to itself computes FP16 in FP32, which hides overflow, and dequantizes weights on every run.
+    """
+    return floats.lifted(_with_float_plugins(_with_float_weights(typed)), rounding=True)
+
+
+def float_twin(typed: Graph) -> Graph:
+    """`typed` in FP32 without its Q/DQ pairs and casts, for a TensorRT that takes scales from a table."""
+    graph = floats.lifted(_with_float_weights(typed))
+    is_float = floats.float_tensors(protos.infer_types(graph))
+    same: dict[str, str] = {}  # A dropped node's output to the tensor that stands for it.
+    nodes = []
+    for node in graph.nodes:
+        is_idle_cast = node.op_type == "Cast" and {node.input[0], node.output[0]} <= is_float
+        if node.op_type not in (Q, DQ) and not is_idle_cast:
+            nodes.append(edited(node))
+        elif node.output[0] in graph.exposed:
+            nodes.append(helper.make_node("Identity", node.input[:1], node.output, node.name))
+        else:
+            same[node.output[0]] = same.get(node.input[0], node.input[0])
+    names.rename_tensors(nodes, same)
+    return graph.with_(nodes=nodes).pruned()
+
+
+def _with_float_weights(graph: Graph) -> Graph:
+    weights, nodes = dict(graph.weights), []
+    for node in graph.nodes:
+        if node.op_type == DQ and node.input[0] in weights and not attribute(node, "block_size"):
+            weights[node.output[0]] = _dequantized(graph, node)
+        else:
+            nodes.append(node)
+    return graph.with_(weights=weights).keeping(nodes)
+
+
+def _dequantized(graph: Graph, node: NodeProto) -> Derived:
+    codes, scales = graph.weights[node.input[0]], graph.array(node.input[1])
+    rank = len(codes.shape)
+    shape = [-1 if axis == attribute(node, "axis", 1) % rank else 1 for axis in range(rank)]
+    return Derived(codes.shape, scales.dtype, lambda: np.multiply(codes, scales.reshape(shape), dtype=scales.dtype))
+
+
+def _with_float_plugins(graph: Graph) -> Graph:
+    """A reference takes and gives floats, so Q, plugin, DQ becomes Q, DQ, plugin, Q, DQ."""
+    namer, nodes = names.Namer.of(graph), []
+    hints = {each.name: each for each in graph.hints}
+
+    def twin(op: str, model: NodeProto, source: str, target: str) -> NodeProto:
+        return helper.make_node(op, [source, *model.input[1:]], [target], namer(f"{target}/{op}"))
+
+    for node in graph.nodes:
+        if not is_custom(node):
+            nodes.append(node)
+            continue
+        node, after = edited(node), []
+        for index, name in enumerate(node.input):
+            if (source := graph.producer.get(name)) is not None and source.op_type == Q:
+                node.input[index] = namer(f"{name}/float")
+                nodes.append(twin(DQ, source, name, node.input[index]))
+        for index, name in enumerate(node.output):
+            if (reader := graph.only_consumer(name)) is not None and reader.op_type == DQ:
+                node.output[index] = namer(f"{name}/float")
+                hints[name] = helper.make_tensor_value_info(node.output[index], floats.FLOAT, None)
+                after.append(twin(Q, reader, node.output[index], name))
+        nodes += [node, *after]
+    return graph.with_(nodes=nodes, hints=list(hints.values()))

@@ -1,0 +1,14 @@
+"""TensorRT's stock plugins that trtbuild ships references for."""
+
+from trtbuild.recipe.schema import Plugin
+
+# Op type to (reference, output types).
+SHIPPED = {
+    "EfficientNMS_TRT": ("trtbuild.graph.nms:efficient_nms", ["int32", "float32", "float32", "int32"]),
+    "BatchedNMS_TRT": ("trtbuild.graph.nms:batched_nms", ["int32", "float32", "float32", "float32"]),
+    "BatchedNMSDynamic_TRT": ("trtbuild.graph.nms:batched_nms", ["int32", "float32", "float32", "float32"]),
+}
+
+
+def reference_name(op: str, plugin: Plugin) -> str | None:
+    return plugin.reference or SHIPPED.get(op, (None,))[0]

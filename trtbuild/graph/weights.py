@@ -1,0 +1,63 @@
+"""The arithmetic of weights. It is elementwise IEEE float32, so every machine gets the same bits."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+import ml_dtypes
+import numpy as np
+
+from trtbuild.graph.layers import Layer
+from trtbuild.graph.model import Derived, Graph, Weight, edited
+from trtbuild.graph.names import Namer
+from trtbuild.plan import SMOOTHED, Rescale
+
+LARGEST = {"int8": 127.0, "fp8": 448.0}
+DTYPES = {"int8": np.dtype(np.int8), "fp8": np.dtype(ml_dtypes.float8_e4m3fn)}
+LEAST_SCALE = np.float32(1e-12)  # For dead channels. The product of two is still a normal float32.
+
+
+def largest_magnitude(values: np.ndarray, axes: tuple[int, ...] | None = None) -> np.ndarray:
+    return np.maximum(values.max(axis=axes), -values.min(axis=axes))
+
+
+def channel_scales(layer: Layer, weight: np.ndarray, precision: str) -> np.ndarray:
+    """One scale for each output channel, or one in all where the layer has no such axis."""
+    others = tuple(axis for axis in range(weight.ndim) if axis != layer.output_axis)
+    return np.asarray(np.maximum(largest_magnitude(weight, others) / np.float32(LARGEST[precision]), LEAST_SCALE))
+
+
+def nearest_codes(layer: Layer, weight: np.ndarray, scales: np.ndarray, precision: str) -> np.ndarray:
+    steps = weight / layer.along_outputs(scales)
+    if precision == "int8":
+        np.rint(steps, out=steps)
+    return steps.clip(-LARGEST[precision], LARGEST[precision], out=steps).astype(DTYPES[precision])
+
+
+def rescaled(graph: Graph, rescales: Sequence[Rescale]) -> Graph:
+    """Apply folded smoothing. Each changed weight is a new one, so other readers of the old are not affected."""
+    if not rescales:
+        return graph
+    factors: dict[str, dict[int, list[np.ndarray]]] = defaultdict(lambda: defaultdict(list))
+    for rescale in rescales:
+        factors[rescale.node][rescale.index].append(rescale.factors)
+    namer, weights, nodes = Namer.of(graph), dict(graph.weights), []
+    for node in graph.nodes:
+        if node.name in factors:
+            node = edited(node)
+            for index, each in sorted(factors[node.name].items()):
+                old = node.input[index]
+                shared = f"/{node.name}" if len(graph.consumers[old]) > 1 else ""
+                node.input[index] = namer(old + shared + SMOOTHED)
+                weights[node.input[index]] = _product(graph.weights[old], each)
+        nodes.append(node)
+    return graph.with_(weights=weights).keeping(nodes)
+
+
+def _product(weight: Weight, factors: list[np.ndarray]) -> Derived:
+    def compute() -> np.ndarray:
+        result = np.asarray(weight)
+        for factor in factors:
+            result = result * factor
+        return result
+
+    return Derived(np.broadcast_shapes(weight.shape, *(factor.shape for factor in factors)), weight.dtype, compute)
