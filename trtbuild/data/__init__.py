@@ -1,0 +1,1 @@
+"""Samples: finding them, choosing them and turning them into model inputs."""

@@ -1,0 +1,153 @@
+"""The truth about each record: a class, boxes or a mask, in the frame of the model's input."""
+
+import json
+import os
+from collections import defaultdict
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from trtbuild import files
+from trtbuild.data import images, shapes
+from trtbuild.data.feeding import Feeder
+from trtbuild.data.records import Record, StoredArray
+from trtbuild.errors import InputError, nearest
+
+IGNORED = 255  # In a mask, a pixel that counts for no class.
+
+
+class Labels:
+    def __init__(self, feeder: Feeder) -> None:
+        self.feeder, self.source, self.settings = feeder, feeder.source, feeder.recipe.validation
+        self.column = self.source.column(self.settings.label_column)
+        self.location = Path(self.settings.labels) if self.settings.labels else None
+        if self.location and not self.location.exists():
+            raise InputError(f"validation.labels: there is no {self.location}.")
+
+    def of(self, record: Record) -> Any:
+        """By the metric: a class index; rows of (x1, y1, x2, y2, class, is a crowd); a mask; or the label as it is."""
+        if self.settings.metric == "map":
+            return self._boxes(record)
+        if self.settings.metric == "miou":
+            return self._mask(record)
+        if self.settings.metric in ("top1", "top5"):
+            return self._class(record)
+        return self._raw(record) if self.column or self.source.folder else None
+
+    def _raw(self, record: Record) -> Any:
+        cell = record.cells.get(self.column) if self.column else None
+        if isinstance(cell, StoredArray):
+            return cell.read()
+        if not self.column and self.source.folder:
+            *folders, _ = Path(record.where).relative_to(self.source.folder).parts
+            cell = folders[0] if folders else None
+        if cell is None or cell == "":
+            raise InputError(
+                f"validation.metric needs labels, and {record.where} has none. Use a folder for each class, a "
+                f"{self.settings.label_column!r} column, or a label after each path; or remove validation.metric."
+            )
+        return cell
+
+    def _class(self, record: Record) -> int:
+        label = self._raw(record)
+        text = str(label.item() if isinstance(label, np.ndarray) and label.size == 1 else label).strip()
+        if text.lower() in self._classes:
+            return self._classes[text.lower()]
+        if text.removesuffix(".0").isdecimal():
+            return int(float(text))
+        hint = nearest(text, self._classes) if self._classes else " Set validation.labels to a file of class names."
+        raise InputError(f"{record.where}: the label {text[:60]!r} is not a class index or a known class.{hint}")
+
+    @cached_property
+    def _classes(self) -> dict[str, int]:
+        """From a file of names, one a line; or from the sorted class folders, as torchvision numbers them."""
+        if self.location:
+            lines = [line.strip().lower() for line in files.read_text(self.location).splitlines() if line.strip()]
+            by_first_word = {line.split()[0]: index for index, line in enumerate(lines)}
+            return by_first_word | {line: index for index, line in enumerate(lines)}
+        if self.column or not self.source.folder:
+            return {}
+        names = sorted(each.name for each in os.scandir(self.source.folder) if each.is_dir() and each.name[0] != ".")
+        return {} if all(map(str.isdecimal, names)) else {name.lower(): index for index, name in enumerate(names)}
+
+    def _picture(self, record: Record) -> tuple[Path, images.Fit]:
+        for port in self.feeder.ports:
+            spec, file = (
+                self.feeder.recipe.input(port.name).image,
+                record.cells.get(self.feeder.bound.get(port.name, "")),
+            )
+            if spec and isinstance(file, Path):
+                return file, images.Fit.of(
+                    images.decode(file).size, shapes.image_frame(self.feeder.recipe, port)[0], spec
+                )
+        raise InputError(f"validation.metric: {self.settings.metric} needs image files, and {record.where} has none.")
+
+    def _beside(self, image: Path, suffix: str) -> Path:
+        """The image's label file: in validation.labels, or where YOLO keeps it, in `labels` in place of `images`."""
+        if self.location:
+            inside = image.relative_to(self.source.folder) if self.source.folder else Path(image.name)
+            return (self.location / inside).with_suffix(suffix)
+        head, found, tail = image.as_posix().rpartition("/images/")
+        if not found or not Path(head, "labels").is_dir():
+            raise InputError(f"Set validation.labels: there is no `labels` folder for {image}.")
+        return Path(head, "labels", tail).with_suffix(suffix)
+
+    def _boxes(self, record: Record) -> np.ndarray:
+        image, fit = self._picture(record)
+        if self.location and self.location.is_file():
+            if image.name not in self._coco:
+                raise InputError(f"{self.location} has no image named {image.name!r}. Check validation.labels.")
+            boxes = np.array(self._coco[image.name], np.float64).reshape(-1, 6)
+        else:
+            boxes = _yolo_boxes(self._beside(image, ".txt"), fit.original)
+        boxes[:, :4] = boxes[:, :4] * np.tile(np.divide(fit.resized, fit.original), 2) + np.tile(fit.corner, 2)
+        return boxes
+
+    @cached_property
+    def _coco(self) -> dict[str, list[list[float]]]:
+        """Boxes by file name. Categories are numbered in the order of their ids, as detectors' heads are."""
+        assert self.location is not None
+        try:
+            content = json.loads(files.read_text(self.location))
+            index = {number: place for place, number in enumerate(sorted(each["id"] for each in content["categories"]))}
+            by_image = defaultdict(list)
+            for each in content["annotations"]:
+                x, y, width, height = each["bbox"]
+                by_image[each["image_id"]].append(
+                    [x, y, x + width, y + height, index[each["category_id"]], each.get("iscrowd", 0)]
+                )
+            return {Path(each["file_name"]).name: by_image[each["id"]] for each in content["images"]}
+        except (ValueError, KeyError, TypeError) as error:
+            raise InputError(
+                f"{self.location} is not COCO JSON with images, annotations and categories: {error}."
+            ) from None
+
+    def _mask(self, record: Record) -> np.ndarray:
+        cell = record.cells.get(self.column) if self.column else None
+        if isinstance(cell, StoredArray):
+            return cell.read()
+        image, fit = self._picture(record)
+        mask = images.decode(cell if isinstance(cell, Path) else self._beside(image, ".png"))
+        if len(mask.getbands()) > 1:
+            raise InputError(
+                f"The mask of {image} is in colour. Save masks as gray or palette images of class indices."
+            )
+        indices = np.asarray(mask.resize(fit.resized, Image.Resampling.NEAREST)).astype(np.int16)
+        is_black_and_white = mask.mode == "L" and set(np.unique(indices)) <= {0, 255}
+        return fit.place(indices.clip(0, 1) if is_black_and_white else indices, IGNORED)
+
+
+def _yolo_boxes(file: Path, size: images.Size) -> np.ndarray:
+    """Lines of `class x y width height`, as shares of the picture. By YOLO's custom, no file means no objects."""
+    boxes = []
+    for number, line in enumerate(files.read_text(file).splitlines() if file.exists() else [], 1):
+        if line.strip():
+            try:
+                label, x, y, width, height = map(float, line.split())
+            except ValueError:
+                raise InputError(f"{file}, line {number} is not `class x y width height`.") from None
+            boxes.append([x - width / 2, y - height / 2, x + width / 2, y + height / 2, label, 0])
+    return np.array(boxes, np.float64).reshape(-1, 6) * [*size, *size, 1, 1]

@@ -1,0 +1,41 @@
+"""From text to token arrays, through a Hugging Face tokenizer."""
+
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from trtbuild import files
+from trtbuild.errors import InputError
+from trtbuild.recipe import schema
+
+USUAL_INPUTS = {"input_ids": "ids", "attention_mask": "mask", "token_type_ids": "types"}
+
+
+class Tokenizer:
+    def __init__(self, settings: schema.Tokenizer) -> None:
+        self.settings = settings
+        self.file = files.local_file(settings.path, "tokenizer.path")
+
+    @cached_property
+    def _tokenizer(self) -> Any:
+        import tokenizers
+
+        try:
+            tokenizer = tokenizers.Tokenizer.from_file(str(self.file))
+        except Exception as error:  # The library raises nothing narrower.
+            raise InputError(f"tokenizer.path: {self.file} is not a tokenizer.json: {error}.") from error
+        pads = [(token, tokenizer.token_to_id(token)) for token in ("[PAD]", "<pad>", "<|endoftext|>")]
+        token, number = next(((token, number) for token, number in pads if number is not None), ("[PAD]", 0))
+        padding = tokenizer.padding or {"pad_token": token, "pad_id": number}
+        tokenizer.enable_truncation(self.settings.length)
+        tokenizer.enable_padding(**{**padding, "length": self.settings.length, "pad_to_multiple_of": None})
+        return tokenizer
+
+    def __call__(self, *texts: str) -> dict[str, np.ndarray]:
+        encoded = self._tokenizer.encode(*texts)
+        return {
+            "ids": np.array(encoded.ids),
+            "mask": np.array(encoded.attention_mask),
+            "types": np.array(encoded.type_ids),
+        }
