@@ -1,0 +1,1 @@
+"""Activation statistics, and the scales that follow from them."""

@@ -1,0 +1,68 @@
+"""The loops that touch every activation value. Compiled, and run outside the interpreter's lock."""
+
+import numba
+import numpy as np
+
+_MAGNITUDE = 0x7FFFFFFF
+_INFINITY = 0x7F800000
+WINDOW = 24 * 128  # Bins counted below a tensor's largest: 24 octaves. Smaller values count as zero.
+_LANES = 4  # Neighbours often share a bin, and would wait for each other's increment in one histogram.
+_STRIDE = WINDOW + 24
+
+
+@numba.njit(nogil=True, cache=True)
+def peak_bits(bits: np.ndarray) -> int:
+    """The bits of the largest finite magnitude. Float32 magnitudes sort as their bits do."""
+    top = np.uint32(0)
+    for index in range(bits.size):
+        magnitude = np.uint32(bits[index] & np.uint32(_MAGNITUDE))
+        top = max(top, magnitude if magnitude < np.uint32(_INFINITY) else np.uint32(0))
+    return top
+
+
+@numba.njit(nogil=True, cache=True, fastmath={"reassoc", "contract"})
+def channel_moments(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """For [outer, channel, inner] float32: each channel's largest magnitude as bits, and its sum of squares."""
+    outer, channels, inner = values.shape
+    bits = values.view(np.uint32)
+    peaks, squares = np.zeros(channels, np.uint32), np.zeros(channels, np.float32)
+    for first in range(outer):
+        if inner == 1:
+            row_bits, row = bits[first].reshape(channels), values[first].reshape(channels)
+            for channel in range(channels):
+                peaks[channel] = max(peaks[channel], np.uint32(row_bits[channel] & np.uint32(_MAGNITUDE)))
+                squares[channel] += row[channel] * row[channel]
+            continue
+        for channel in range(channels):
+            row_bits, row = bits[first, channel], values[first, channel]
+            top, total = peaks[channel], np.float32(0)
+            for index in range(inner):
+                top = max(top, np.uint32(row_bits[index] & np.uint32(_MAGNITUDE)))
+                total += row[index] * row[index]
+            peaks[channel] = top
+            squares[channel] += total
+    return peaks, squares
+
+
+@numba.njit(nogil=True, cache=True)
+def count_bins(bits: np.ndarray, floor: int) -> np.ndarray:
+    """Counts of the top 16 bits of each magnitude, less `floor`. Index 0 holds all at or below `floor`."""
+    lanes = np.zeros(_LANES * _STRIDE, np.uint32)
+    block = np.empty(2048, np.uint16)
+    low = np.uint16(floor)
+    for start in range(0, bits.size, block.size):
+        chunk = bits[start : start + block.size]
+        for index in range(chunk.size):
+            top = np.uint16(np.uint16(chunk[index] >> np.uint32(16)) & np.uint16(0x7FFF))
+            block[index] = np.uint16(max(top, low) - low)
+        whole = chunk.size // _LANES
+        for index in range(whole):
+            for lane in range(_LANES):
+                lanes[np.uint64(block[index * _LANES + lane]) + np.uint64(lane * _STRIDE)] += 1
+        for index in range(whole * _LANES, chunk.size):
+            lanes[block[index]] += 1
+    counts = np.zeros(WINDOW + 1, np.uint32)
+    for lane in range(_LANES):
+        for index in range(counts.size):
+            counts[index] += lanes[lane * _STRIDE + index]
+    return counts

@@ -1,0 +1,90 @@
+"""Reducing one sample's activations to statistics, on the CPU."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from trtbuild.calibration import kernels
+from trtbuild.calibration.statistics import Observation, Watch
+from trtbuild.errors import InputError
+
+
+@dataclass(frozen=True)
+class Reduced:
+    peak: float
+    shape: tuple[int, ...]
+    first: int = 0
+    counts: np.ndarray | None = None
+    moments: np.ndarray | None = None
+
+
+def split_at(shape: tuple[int, ...], axis: int | None) -> tuple[int, int, int]:
+    """`shape` as [outer, channel, inner]."""
+    if axis is None or not shape:
+        return 1, 1, math.prod(shape)
+    axis %= len(shape)
+    return math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :])
+
+
+def not_finite(tensor: str, sample: str) -> InputError:
+    return InputError(
+        f"Cannot calibrate {tensor!r}: the sample {sample} makes it NaN or infinite in the float model. "
+        "Check that sample, and that the recipe's preprocessing matches the model's training."
+    )
+
+
+def trimmed(counts: np.ndarray, floor: int) -> tuple[int, np.ndarray]:
+    """The first occupied bin above `floor`, and the counts from there to the last."""
+    occupied = np.flatnonzero(counts[1:]) + 1
+    return (floor + int(occupied[0]), counts[occupied[0] : occupied[-1] + 1]) if occupied.size else (0, counts[:0])
+
+
+class Recorder:
+    """An executor's observer for one sample."""
+
+    def __init__(self, watch: Watch, sample: str) -> None:
+        self.watch, self.sample = watch, sample
+        self.seen: dict[str, Reduced] = {}
+
+    def __call__(self, name: str, tensor: np.ndarray) -> None:
+        values = np.require(tensor, np.float32, "CW")  # One array type, so that each kernel is compiled once.
+        bits = values.reshape(-1).view(np.uint32)
+        if name not in self.watch.histograms:
+            self.seen[name] = Reduced(_as_float(kernels.peak_bits(bits)), values.shape)
+            return
+        axis = self.watch.histograms[name]
+        peaks, squares = kernels.channel_moments(values.reshape(split_at(values.shape, axis)))
+        top = int(peaks.max(initial=0))
+        if not math.isfinite(peak := _as_float(top)):
+            raise not_finite(name, self.sample)
+        floor = max((top >> 16) - kernels.WINDOW, 0)
+        first, counts = trimmed(kernels.count_bins(bits, floor), floor)
+        moments = None if axis is None else np.stack([peaks.view(np.float32), squares])
+        self.seen[name] = Reduced(peak, values.shape, first, counts, moments)
+
+    def observation(self) -> Observation:
+        return observation_of(self.watch, self.seen)
+
+
+def observation_of(watch: Watch, seen: Mapping[str, Reduced]) -> Observation:
+    every = [seen[name] for name in (*watch.peaks, *watch.histograms)]
+    sizes, counts, moments = [], [np.zeros(0, np.uint32)], [np.zeros((2, 0), np.float32)]
+    for each in every[len(watch.peaks) :]:
+        assert each.counts is not None
+        width = 0 if each.moments is None else each.moments.shape[1]
+        sizes.append((each.first, len(each.counts), width, math.prod(each.shape) // max(width, 1)))
+        counts.append(each.counts)
+        moments += [] if each.moments is None else [each.moments]
+    return Observation(
+        np.array([each.peak for each in every], np.float32),
+        np.array(sizes, np.int64).reshape(-1, 4),
+        np.concatenate(counts),
+        np.concatenate(moments, axis=1),
+        [list(each.shape) for each in every],
+    )
+
+
+def _as_float(bits: int) -> float:
+    return float(np.uint32(bits).view(np.float32))

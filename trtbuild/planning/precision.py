@@ -1,0 +1,117 @@
+"""A precision and a reason for every node."""
+
+from collections.abc import Mapping
+from functools import cached_property
+
+from onnx import NodeProto
+
+from trtbuild.graph import floats
+from trtbuild.graph.model import DQ, Q, is_custom, subgraphs
+from trtbuild.graph.network import Network
+from trtbuild.plan import Choice
+from trtbuild.planning import placement, safety
+from trtbuild.planning.overrides import Pins
+from trtbuild.recipe.schema import QUANTIZED, Precisions
+
+# Ops that TensorRT folds into the quantized layer before them, or runs on its integers. A cast would split that.
+_EPILOGUE = frozenset(
+    {"Add", "BatchNormalization", "Clip", "Concat", "Div", "Elu", "Erf", "Flatten", "Gelu", "GlobalAveragePool",
+     "HardSigmoid", "HardSwish", "Identity", "LeakyRelu", "MaxPool", "Mish", "Mul", "PRelu", "Relu", "Resize",
+     "Sigmoid", "Slice", "Softplus", "Split", "Sub", "Tanh"}
+)  # fmt: skip
+FUSED = "fuses with the quantized layer before it"
+
+Demotions = Mapping[str, tuple[str, str]]  # Node to (precision, reason), decided by recovery or by TensorRT.
+
+
+def quantized_nodes(network: Network, settings: Precisions, pins: Pins) -> dict[str, Choice]:
+    """The nodes that the recipe asks to quantize."""
+    chosen = {}
+    if settings.default in QUANTIZED:
+        for name, inputs in placement.default_inputs(network, settings.default).items():
+            node = network.graph.by_name[name]
+            reason = (
+                "precision.default" if node.op_type != "Add" else "residual add: its skip input is quantized to fuse"
+            )
+            chosen[name] = Choice(
+                settings.default, f"plugins.{node.op_type}.int8" if is_custom(node) else reason, inputs
+            )
+    for name, (precision, reason) in pins.precisions.items():
+        chosen.pop(name, None)
+        node = network.graph.by_name[name]
+        if precision in QUANTIZED and (inputs := placement.quantizable_inputs(network, node, precision)):
+            chosen[name] = Choice(precision, reason, inputs, pinned=True)
+    return chosen
+
+
+class Assigner:
+    """`ranges` is None where there was no data to measure them."""
+
+    def __init__(self, network: Network, settings: Precisions, pins: Pins, ranges: Mapping[str, float] | None) -> None:
+        self.network, self.settings, self.pins, self.ranges = network, settings, pins, ranges
+        self.asked = quantized_nodes(network, settings, pins)
+
+    @cached_property
+    def _unsafe(self) -> dict[str, str]:
+        return safety.unsafe_nodes(self.network, self.ranges or {}, self.settings.floating)
+
+    def assign(self, demotions: Demotions) -> dict[str, Choice]:
+        quantized = {name: each for name, each in self.asked.items() if each.pinned or name not in demotions}
+        layers = {name for name in quantized if name in self.network.layers}
+        graph, choices = self.network.graph, {}
+        # Tensors that an epilogue op may read without leaving FP32, each with whether a quantized layer made it.
+        island = {each.name: False for each in graph.inputs}
+        for node in graph.nodes:
+            choice = quantized.get(node.name)
+            if choice and node.op_type == "Add" and not choice.pinned:
+                residual = placement.skip_connection(self.network, node, layers)
+                choice = choice if residual and [residual[1]] == choice.quantized else None
+            choice = choice or self._fixed(node, demotions) or self._in_island(node, island) or self._floating(node)
+            choices[node.name] = choice
+            if choice.precision in QUANTIZED or node.op_type == DQ or choice.reason == FUSED:
+                island.update(dict.fromkeys(node.output, True))
+            elif choice.precision == "fp32":
+                island.update(dict.fromkeys(node.output, False))
+        for name, (precision, reason) in demotions.items():
+            if choices[name].precision == precision and not choices[name].pinned:
+                choices[name] = Choice(precision, reason)
+        return choices
+
+    def _fixed(self, node: NodeProto, demotions: Demotions) -> Choice | None:
+        if precision := placement.source_precision(self.network, node):
+            return Choice(precision, "quantized in the source model", pinned=True)
+        if node.name in self.pins.precisions:
+            return Choice(*self.pins.precisions[node.name], pinned=True)
+        if node.op_type in (Q, DQ):
+            return Choice("fp32", "the source model's own Q/DQ", pinned=True)
+        if is_custom(node):
+            claim = self.network.plugins[node.op_type].int8
+            return Choice(
+                "fp32", "plugin, not quantized" if claim else "plugin without INT8: its inputs and outputs are float"
+            )
+        if subgraphs(node):
+            return Choice("fp32", f"{node.op_type} and the nodes inside it stay FP32")
+        if demotions.get(node.name, ("",))[0] == "fp32":
+            return Choice(*demotions[node.name])
+        return None
+
+    def _in_island(self, node: NodeProto, island: Mapping[str, bool]) -> Choice | None:
+        read = [node.input[index] for index in self.network.activation_inputs(node)]
+        if node.op_type not in _EPILOGUE or not all(name in island for name in read):
+            return None
+        return Choice("fp32", FUSED) if any(island[name] for name in read) else None
+
+    def _floating(self, node: NodeProto) -> Choice:
+        network, precision = self.network, self.settings.floating
+        is_fallback = self.settings.default in QUANTIZED
+        key = "precision.fallback" if is_fallback else "precision.default"
+        if precision == "fp32":
+            return Choice("fp32", key)
+        if not floats.retypable_inputs(node, network.floats, network.graph.opsets[""], precision):
+            computes_floats = any(name in network.floats for name in node.output)
+            return Choice("fp32", f"has no {precision} form" if computes_floats else "computes no floats")
+        if (self.ranges is None and is_fallback) or node.name in network.unrunnable:
+            return Choice("fp32", f"its range was not measured, so {precision} may not be safe")
+        if node.name in self._unsafe:
+            return Choice("fp32", self._unsafe[node.name])
+        return Choice(precision, key)
