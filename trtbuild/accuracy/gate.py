@@ -1,0 +1,137 @@
+"""The verdict on a build, from its comparison with the float model."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from trtbuild.accuracy.comparison import Comparison, Group, OutputComparison, decibels
+
+# A group of channels may be this much noisier than a whole output: rare classes' scores are exponentials of logits.
+GROUP_ALLOWANCE_DB = 6.0
+DEAD_CHANNEL_DB = 2.0
+LEAST_EQUAL = 0.95  # Of integer and boolean outputs.
+LEAST_CONFIDENCE_KEPT = 0.85
+FEW_SAMPLES = 16
+
+
+@dataclass(frozen=True)
+class OutputFigures:
+    name: str
+    sqnr_db: float | None = None
+    worst_group: str | None = None
+    worst_group_sqnr_db: float | None = None
+    agreement: float | None = None  # Percent of samples with the same top class, or of integers that are equal.
+    agreement_interval: list[float] | None = None
+
+
+@dataclass(frozen=True)
+class MetricFigures:
+    name: str
+    float_model: float
+    built: float
+    drop: float
+    drop_interval: list[float]  # 95%, by a paired bootstrap.
+    conclusive: bool
+
+
+@dataclass(frozen=True)
+class Verdict:
+    checked: bool
+    passed: bool | None = None
+    samples: int = 0
+    sqnr_db: float | None = None  # The lowest of the outputs'.
+    agreement: float | None = None
+    outputs: list[OutputFigures] = field(default_factory=list)
+    metric: MetricFigures | None = None
+    faults: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+
+def wilson(successes: int, trials: int, z: float = 1.96) -> tuple[float, float]:
+    centre = (successes + z * z / 2) / (trials + z * z)
+    half = z * math.sqrt(successes * (trials - successes) / trials + z * z / 4) / (trials + z * z)
+    return max(centre - half, 0.0), min(centre + half, 1.0)
+
+
+def allowance(group: Group) -> float:
+    return 0.0 if group.axis is None else GROUP_ALLOWANCE_DB
+
+
+def quality(comparison: Comparison) -> float:
+    """One figure for recovery to raise: the lowest SQNR of any output or group, on the scale of whole outputs."""
+    figures = [math.inf]
+    for output in comparison.outputs.values():
+        if output.not_finite or output.wrong_shapes:
+            return -math.inf
+        figures += [group.sqnr + allowance(group) for group in output.groups()]
+    return min(figures)
+
+
+def judge(comparison: Comparison, min_sqnr: float) -> Verdict:
+    figures = [_figures(name, output) for name, output in comparison.outputs.items()]
+    faults = [f"{name} {fault}" for name, output in comparison.outputs.items() for fault in _faults(output, min_sqnr)]
+    few = f"Only {comparison.samples} samples were checked: too few to tell a small loss from none. Give more data."
+    return Verdict(
+        checked=True,
+        passed=not faults,
+        samples=comparison.samples,
+        sqnr_db=min((each.sqnr_db for each in figures if each.sqnr_db is not None), default=None),
+        agreement=min((each.agreement for each in figures if each.agreement is not None), default=None),
+        outputs=figures,
+        faults=faults,
+        notes=[few] * (comparison.samples < FEW_SAMPLES),
+    )
+
+
+def _figures(name: str, output: OutputComparison) -> OutputFigures:
+    if not output.is_float:
+        return OutputFigures(name, agreement=round(100 * output.equal / output.values, 2))
+    if not (groups := list(output.groups())):
+        return OutputFigures(name)
+    worst = min(groups[1:], key=lambda group: group.sqnr, default=None)
+    same, total = sum(output.same_class), len(output.same_class)
+    return OutputFigures(
+        name,
+        round(groups[0].sqnr, 2),
+        str(worst) if worst else None,
+        round(worst.sqnr, 2) if worst else None,
+        round(100 * same / total, 2) if total else None,
+        [round(100 * end, 1) for end in wilson(same, total)] if total else None,
+    )
+
+
+def _faults(output: OutputComparison, min_sqnr: float) -> Iterator[str]:
+    if output.wrong_shapes:
+        yield f"has another shape than the float model's in {output.wrong_shapes} samples"
+    if output.not_finite:
+        yield f"has {output.not_finite:,} values that are NaN or infinite"
+        return
+    if not output.is_float and output.equal < LEAST_EQUAL * output.values:
+        yield f"equals the float model's in only {output.equal / output.values:.1%} of its values"
+    if not (groups := list(output.groups())):
+        return
+    if (kept := output.variation_kept()) < 0.1:
+        yield f"is constant: it no longer varies with the input ({kept:.1%} of the float model's spread)"
+    elif low := [group for group in groups if group.sqnr + allowance(group) < min_sqnr]:
+        worst = min(low, key=lambda group: group.sqnr + allowance(group))
+        needed = min_sqnr - allowance(worst)
+        yield f"{worst} is {worst.sqnr:.1f} dB from the float model's, and needs {needed:g} (validation.min_sqnr)"
+    elif dead := next(_dead_channels(output, groups), None):
+        yield dead
+    truth, got = np.mean(output.tops, axis=0)
+    if groups[0].is_probability and truth > 0.05 and got < LEAST_CONFIDENCE_KEPT * truth:
+        yield f"has squeezed confidences: the top score averages {got:.2f}, and the float model's {truth:.2f}"
+
+
+def _dead_channels(output: OutputComparison, groups: list[Group]) -> Iterator[str]:
+    """Channels that carry a fair share of their group's signal and have lost it. The group's mean would hide one."""
+    for axis, sums in output.sums.items():
+        if axis is None or sums.count < FEW_SAMPLES:
+            continue
+        signal, noise = output.channels(axis)
+        for channels in [group.channels for group in groups if group.axis == axis] or [np.arange(len(signal))]:
+            for channel in channels[signal[channels] > 0.05 * signal[channels].mean()]:
+                if (sqnr := decibels(signal[channel], noise[channel])) < DEAD_CHANNEL_DB:
+                    yield f"has lost channel {channel} of axis {axis}: {sqnr:.1f} dB from the float model's"

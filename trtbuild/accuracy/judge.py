@@ -1,0 +1,74 @@
+"""Running a typed graph on samples, beside the float model's outputs for them."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from trtbuild import parallel
+from trtbuild.accuracy import probe
+from trtbuild.accuracy.comparison import Comparison, batch_of
+from trtbuild.accuracy.diagnosis import Diagnosis
+from trtbuild.data.samples import Sample, SampleSet
+from trtbuild.graph import weights
+from trtbuild.graph.executor import Executor
+from trtbuild.graph.model import Graph
+from trtbuild.graph.network import Network
+from trtbuild.graph.plugins import Reference
+from trtbuild.graph.simulate import simulated
+from trtbuild.graph.writer import typed_graph
+from trtbuild.interface import Feed
+from trtbuild.plan import Plan
+
+Outputs = dict[str, np.ndarray]
+Truth = Callable[[Sample], Outputs]
+
+
+@dataclass(frozen=True)
+class Judge:
+    network: Network
+    references: Mapping[str, Reference]
+    samples: SampleSet
+    truth: Truth  # The source model's outputs for one of `samples`.
+    workers: int
+
+    def _guided_feed(self, sample: Sample, truth: Outputs) -> Feed:
+        return {**sample.load(), **{name: truth[name] for name in self.network.chosen}}
+
+    def outputs(self, typed: Graph, label: str, guided: bool = True) -> Iterator[tuple[Outputs, Outputs, int]]:
+        """For each sample: the float model's outputs, those of `typed`, and the batch size."""
+        view = self.network.guided if guided else self.network.whole
+        executor = Executor(view(simulated(typed)), self.references)
+
+        def run(sample: Sample) -> tuple[Outputs, Outputs, int]:
+            truth = self.truth(sample)
+            feed = self._guided_feed(sample, truth) if guided else sample.load()
+            return truth, executor.run(feed), batch_of(feed)
+
+        return parallel.ordered_map(run, self.samples.samples, self.workers, label)
+
+    def compare(self, typed: Graph, label: str) -> Comparison:
+        comparison = Comparison()
+        for truth, got, batch in self.outputs(typed, label):
+            comparison.add(truth, got, batch)
+        return comparison
+
+    def signals(self) -> Comparison:
+        """The float model against itself, which is enough to group and weigh its outputs' channels."""
+        comparison = Comparison()
+        for sample in self.samples.samples[:32]:
+            truth = self.truth(sample)
+            comparison.add(truth, {name: truth[name] for name in self.network.judged}, batch_of(sample.load()))
+        return comparison
+
+    def diagnose(self, plan: Plan, comparison: Comparison, passes: float) -> Diagnosis:
+        """Rank the layers of `plan`, for the work of about `passes` forward passes."""
+        network = self.network
+        exact = network.guided(weights.rescaled(network.graph, plan.rescales))
+        rounded = network.guided(simulated(typed_graph(network.graph, plan)))
+        units = [node.name for node in exact.nodes if node.name in network.layers or plan.layers[node.name].quantized]
+        starts = probe.part_starts(units)
+        count = min(max(round(passes * 2 / max(len(starts), 1)), 2), 32)
+        feeds = [self._guided_feed(sample, self.truth(sample)) for sample in self.samples.samples[:count]]
+        groups = {name: list(output.groups()) for name, output in comparison.outputs.items()}
+        return probe.probe(exact, rounded, set(starts), feeds, groups, self.references, self.workers)

@@ -1,0 +1,86 @@
+"""Finding the layers that cost accuracy.
+
+The float graph is cut into parts, one layer each. On a few samples, each part in turn is swapped for its quantized
+twin and only the parts after it are run again. The samples are fewer for a deeper model, so the whole probe costs about
+as much as two passes over the calibration data.
+"""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import partial
+
+import numpy as np
+
+from trtbuild import parallel, progress
+from trtbuild.accuracy.comparison import Group, as_rows, batch_of, decibels
+from trtbuild.accuracy.diagnosis import Diagnosis, PartError
+from trtbuild.accuracy.gate import allowance
+from trtbuild.graph.executor import Executor, Part, Values, advanced
+from trtbuild.graph.model import Graph
+from trtbuild.graph.plugins import Reference
+from trtbuild.interface import Feed
+
+MOST_PARTS = 192  # Beyond this, neighbouring layers share a part.
+_WORST = 1e6  # The cost of a part that makes an output NaN.
+
+
+def part_starts(layers: Sequence[str]) -> list[str]:
+    return list(layers[:: -(-len(layers) // MOST_PARTS) or 1])
+
+
+def probe(
+    exact: Graph,
+    rounded: Graph,
+    starts: Collection[str],
+    feeds: Sequence[Feed],
+    groups: Mapping[str, list[Group]],
+    references: Mapping[str, Reference],
+    workers: int,
+) -> Diagnosis:
+    """`exact` and `rounded` are one graph in float and as planned, with the same names for the same tensors."""
+    executor = Executor(exact, references, starts=starts)
+    truths = list(parallel.ordered_map(executor.run, feeds, workers))
+    states: list[tuple[Values, Values]] = [(dict(feed), dict(feed)) for feed in feeds]  # In float, and as planned.
+
+    def step(index: int, part: Part, twin: Callable[[Values], Values], sample: int) -> np.ndarray:
+        clean, running = states[sample]
+        made, alone, so_far = part.run(clean), twin(clean), twin(running)
+        states[sample] = advanced(clean, made, part), advanced(running, so_far, part)
+        outputs = executor.run(advanced(clean, alone, part), start=index + 1)
+        cost = _cost(truths[sample], outputs, groups, batch_of(feeds[sample]))
+        return np.array([cost, *_energies(made, alone), _energies(made, so_far)[1]])
+
+    parts = []
+    with progress.task("Ranking layers", len(executor.parts)) as advance, np.errstate(all="ignore"):
+        for index, part in enumerate(executor.parts):
+            twin = executor.runner(rounded, rounded.upstream(part.outputs, set(part.inputs)), part.inputs, part.outputs)
+            figures = parallel.ordered_map(partial(step, index, part, twin), range(len(feeds)), workers)
+            cost, signal, local, running = np.mean(list(figures), axis=0).tolist()
+            ratios = (round(decibels(signal, noise), 1) for noise in (local, running))
+            parts.append(PartError([node.name for node in part.nodes], cost, *ratios))
+            advance()
+    return Diagnosis(parts, len(feeds))
+
+
+def _cost(truth: Values, got: Values, groups: Mapping[str, list[Group]], batch: int) -> float:
+    total = 0.0
+    for name, values in got.items():
+        if values.shape != truth[name].shape:
+            return _WORST
+        if values.dtype.kind in "iub":
+            total += float(np.mean(values != truth[name])) if values.size else 0.0
+            continue
+        with np.errstate(all="ignore"):
+            error = as_rows(np.where(np.isfinite(truth[name]), values.astype(np.float32) - truth[name], 0), batch)
+            total += sum(group.noise_in(error) / 10 ** (allowance(group) / 10) for group in groups[name])
+    return min(total, _WORST) if np.isfinite(total) else _WORST
+
+
+def _energies(truth: Values, got: Values) -> tuple[float, float]:
+    """Signal and noise in the part's last float output."""
+    name = next((n for n in reversed(truth) if getattr(truth[n], "dtype", None) == np.float32), None)
+    if name is None or truth[name].shape != got[name].shape:
+        return 0.0, 0.0
+    with np.errstate(all="ignore"):
+        values, error = truth[name].reshape(-1), (got[name] - truth[name]).reshape(-1)
+        signal, noise = float(np.einsum("i,i", values, values)), float(np.einsum("i,i", error, error))
+    return (signal, noise) if np.isfinite(signal) else (0.0, 0.0)  # A mask's infinities say nothing.

@@ -1,0 +1,189 @@
+"""The part of recovery that costs no inference time: smoothing, weight rounding and bias correction."""
+
+import zlib
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+from threadpoolctl import threadpool_limits
+
+from trtbuild import parallel
+from trtbuild.accuracy import rounding, smoothing
+from trtbuild.accuracy.tuned import Tuning
+from trtbuild.calibration import algorithms, statistics
+from trtbuild.calibration.observe import Recorder
+from trtbuild.calibration.statistics import Observation, Statistics, Watch
+from trtbuild.data.samples import SampleSet
+from trtbuild.graph import weights
+from trtbuild.graph.executor import Executor
+from trtbuild.graph.layers import Layer
+from trtbuild.graph.model import Graph, attribute
+from trtbuild.graph.network import Network
+from trtbuild.graph.plugins import Reference
+from trtbuild.plan import BiasShift, Tuned
+from trtbuild.recipe.schema import Algorithm
+
+_ROWS = 4096  # Inputs sampled for each layer, memory allowing.
+_ROW_BYTES = 400 << 20
+_MULTIPLIED = "\0multiplied"  # Tells a tensor after its multiplier from the tensor itself.
+
+
+@dataclass(frozen=True)
+class _Rows:
+    """Inputs that a weight matrix multiplies, sampled evenly from all samples. As int16, to halve the memory."""
+
+    layer: Layer
+    values: np.ndarray  # [sample, row, channel, tap]
+    steps: np.ndarray  # The value of 1, for each sample.
+    counts: np.ndarray  # The rows that each sample had.
+
+    def record(self, sample: int, activation: np.ndarray) -> None:
+        positions = self.layer.positions(activation.shape)
+        generator = np.random.default_rng([sample, zlib.crc32(self.layer.activation.encode())])
+        chosen = np.sort(generator.choice(positions, min(positions, self.values.shape[1]), replace=False))
+        rows = self.layer.rows(activation, chosen)
+        self.steps[sample] = step = max(float(weights.largest_magnitude(rows)), 1e-30) / 32767 if rows.size else 1
+        self.values[sample, : len(rows)] = np.rint(rows * np.float32(1 / step))
+        self.counts[sample] = len(rows)
+
+    def floats(self) -> np.ndarray:
+        rows = self.values * self.steps[:, None, None, None]
+        is_filled = np.arange(rows.shape[1]) < self.counts[:, None]
+        return (rows if is_filled.all() else rows[is_filled]).reshape(-1, self.layer.groups, self.layer.depth)
+
+
+def tune(
+    network: Network,
+    watch: Watch,
+    measured: Statistics,
+    samples: SampleSet,
+    quantized: Collection[str],
+    fixed: Collection[str],
+    references: Mapping[str, Reference],
+    workers: int,
+) -> Tuning:
+    """Tune the `quantized` layers, in one more pass over `samples`. The result suits any algorithm."""
+    smoothed = smoothing.smooth(network, measured.channels, quantized, fixed, workers)
+    graph = weights.rescaled(network.graph, smoothed.rescales)
+    layers = [
+        each for each in Network(graph, network.plugins).layers.values() if each.name in quantized and each.is_matrix
+    ]
+    rows = _allocate(layers, measured, len(samples))
+    after = _observe(network.whole(graph), watch, smoothed.multipliers, rows, samples, references, workers)
+    multiplied = {name: after.histograms.pop(name + _MULTIPLIED) for name in smoothed.multipliers}
+
+    def tune_layer(layer: Layer) -> tuple[Tuned, np.ndarray]:
+        multiplier = smoothed.multipliers.get(layer.activation)
+        histogram = (after.histograms if multiplier is None else multiplied)[layer.activation]
+        step = algorithms.choose_scale(histogram, Algorithm())
+        return _tune_layer(graph, layer, multiplier, rows[_row_key(layer)].floats(), step)
+
+    layers.sort(key=lambda layer: -layer.depth * layer.outputs)
+    with threadpool_limits(1):  # Sums must not depend on the number of threads.
+        results = list(parallel.ordered_map(tune_layer, layers, workers, "Rounding weights"))
+    tuned = {layer.name: each for layer, (each, _) in zip(layers, results, strict=True)}
+    shifts = {layer.name: shift for layer, (_, shift) in zip(layers, results, strict=True)}
+    return Tuning(smoothed.rescales, smoothed.multipliers, multiplied, tuned, shifts, after)
+
+
+def _row_key(layer: Layer) -> tuple[object, ...]:
+    """Layers that read one tensor in one way, as query, key and value do, share their rows."""
+    window = [each.SerializeToString() for each in layer.node.attribute] if layer.op == "Conv" else []
+    return layer.activation, layer.channel_axis, layer.shape[2:], layer.groups, *window
+
+
+def _allocate(layers: list[Layer], measured: Statistics, samples: int) -> dict[tuple[object, ...], _Rows]:
+    distinct = {_row_key(layer): layer for layer in layers}
+    width = sum(layer.channels * layer.taps for layer in distinct.values())
+    total = min(_ROWS, _ROW_BYTES // 2 // max(width, 1))
+    allocated = {}
+    for key, layer in distinct.items():
+        wanted = min(total, max(16 * layer.depth, 1024))
+        each = max(min(-(-wanted // samples), layer.positions(measured.shapes[layer.activation])), 1)
+        values = np.zeros((samples, each, layer.channels, layer.taps), np.int16)
+        allocated[key] = _Rows(layer, values, np.ones(samples, np.float32), np.zeros(samples, int))
+    return allocated
+
+
+def _observe(
+    graph: Graph,
+    watch: Watch,
+    multipliers: Mapping[str, np.ndarray],
+    rows: Mapping[tuple[object, ...], _Rows],
+    samples: SampleSet,
+    references: Mapping[str, Reference],
+    workers: int,
+) -> Statistics:
+    """Measure the smoothed graph, and fill `rows`."""
+    executor = Executor(graph, references, [*watch.peaks, *watch.histograms])
+    watch = Watch(watch.peaks, dict.fromkeys([*watch.histograms, *(name + _MULTIPLIED for name in multipliers)]))
+    readers: dict[str, list[_Rows]] = {}
+    for each in rows.values():
+        readers.setdefault(each.layer.activation, []).append(each)
+
+    def observe(index: int) -> Observation:
+        sample = samples.samples[index]
+        recorder = Recorder(watch, sample.where)
+
+        def see(name: str, values: np.ndarray) -> None:
+            recorder(name, values)
+            if name in multipliers:
+                recorder(name + _MULTIPLIED, values := values * multipliers[name])
+            for each in readers.get(name, ()):
+                each.record(index, values)
+
+        executor.run(sample.load(), see)
+        return recorder.observation()
+
+    return statistics.merge(watch, parallel.ordered_map(observe, range(len(samples)), workers, "Smoothing channels"))
+
+
+def multiplied_weight(graph: Graph, layer: Layer, multiplier: np.ndarray | None) -> np.ndarray:
+    """The layer's weight for an input that has been through `multiplier`."""
+    weight = graph.array(layer.weight)
+    return weight if multiplier is None else weight / layer.along_inputs(multiplier.reshape(-1))
+
+
+def _tune_layer(
+    graph: Graph, layer: Layer, multiplier: np.ndarray | None, rows: np.ndarray, step: float
+) -> tuple[Tuned, np.ndarray]:
+    """The tuned layer, and the further shift of its bias that makes up for rounding its input to `step`."""
+    weight = multiplied_weight(graph, layer, multiplier)
+    scales = weights.channel_scales(layer, weight, "int8")
+    steps = layer.as_matrix(weight / layer.along_outputs(scales))
+    site = _bias_site(graph, layer)
+    mean = rows.mean(axis=0)
+    drift = _mean_rounded(rows, step) - mean
+    if site:
+        rows -= mean  # The bias takes up the mean error, so rounding need only mind the variation.
+    codes = rounding.compensated_codes(steps, rows, layer.taps)
+    bias, input_shift = None, np.zeros(0, np.float32)
+    if site:
+        node, index, gain = site
+        weight_shift = ((steps - codes) @ mean[:, :, None]).reshape(-1) * scales * np.float32(gain)
+        input_shift = -(steps @ drift[:, :, None]).reshape(-1) * scales * np.float32(gain)
+        bias = BiasShift(node, index, weight_shift)
+    return Tuned(layer.from_matrix(codes), scales, bias, multiplier is not None), input_shift
+
+
+def _mean_rounded(rows: np.ndarray, step: float) -> np.ndarray:
+    rounded = rows * np.float32(1 / step)
+    return np.rint(rounded, out=rounded).clip(-128, 127, out=rounded).mean(axis=0) * np.float32(step)
+
+
+def _bias_site(graph: Graph, layer: Layer) -> tuple[str, int, float] | None:
+    """The constant input that is added to the layer's product, and the factor that a shift of it needs."""
+    node = layer.node
+    if not layer.weight_index:
+        return None
+    if layer.op != "MatMul":
+        bias, beta = [*node.input, ""][2], attribute(node, "beta", 1.0)
+        return (
+            (node.name, 2, attribute(node, "alpha", 1.0) / beta)
+            if beta and (not bias or bias in graph.weights)
+            else None
+        )
+    reader = graph.only_consumer(node.output[0])
+    if reader is None or reader.op_type != "Add":
+        return None
+    return next(((reader.name, index, 1.0) for index, name in enumerate(reader.input) if name in graph.weights), None)
