@@ -1,0 +1,1 @@
+"""Verbs, progress bars and tables."""

@@ -1,0 +1,117 @@
+"""The command line. It imports nothing heavy until a verb runs."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+from trtbuild import __version__
+from trtbuild.errors import TrtbuildError, file_errors_explained
+
+_EXIT_CODES = """exit codes: 0 done; 2 bad recipe, model, data or command; 3 accuracy not reached;
+4 lock or digest mismatch; 5 TensorRT or the GPU failed; 1 a fault in trtbuild"""
+_PATH = {"bash": "_shtab_compgen_files", "zsh": "_files", "tcsh": "f"}  # How shells complete a path.
+
+
+def parser() -> argparse.ArgumentParser:
+    top = argparse.ArgumentParser(
+        prog="trtbuild", description="Checked, reproducible TensorRT builds from one recipe.", epilog=_EXIT_CODES
+    )
+    top.add_argument("--version", action="version", version=f"trtbuild {__version__}")
+    verbs = top.add_subparsers(dest="verb", required=True, metavar="VERB")
+
+    def verb(
+        name: str, summary: str, *paths: str, overrides: bool = False, under: Any = verbs
+    ) -> argparse.ArgumentParser:
+        each: argparse.ArgumentParser = under.add_parser(name, help=summary, description=summary)
+        for path in paths:
+            each.add_argument(path, metavar=path.upper()).complete = _PATH  # type: ignore[attr-defined]
+        if overrides:
+            each.add_argument("overrides", nargs="*", metavar="key=value", help="Hydra overrides")
+        return each
+
+    build = verb("build", "build a recipe; with -m, sweep over values", "recipe", overrides=True)
+    build.add_argument("-m", "--multirun", action="store_true", help="one job for each combination of a=1,2 b=x,y")
+    build.add_argument("-c", "--cfg", choices=["job", "hydra", "all"], help="print the composed config and stop")
+    build.add_argument("--resolve", action="store_true", help="accepted with --cfg, which always resolves")
+    topics = ["all", "config", "defaults", "defaults-tree", "plugins", "searchpath"]
+    build.add_argument(
+        "-i", "--info", nargs="?", const="all", choices=topics, help="print Hydra's information and stop"
+    )
+
+    init = verb("init", "write a commented recipe for a model", "model")
+    init.add_argument("--data", help="calibration samples: a folder, a list, a table or a .npz")
+    init.add_argument("--preset", help="image preprocessing: torchvision, timm, caffe, yolo, yolox or deepstream")
+    init.add_argument("--preprocessor", help="a Hugging Face preprocessor_config.json, local or hf://")
+    init.add_argument("--tokenizer", help="a Hugging Face tokenizer.json, local or hf://")
+    init.add_argument("-o", "--output", help="the recipe to write (default: <model name>.yaml)")
+
+    verb("check", "list every fault that shows without calibrating", "recipe", overrides=True)
+    explain = verb("explain", "show each layer's precision, and where error enters", "build")
+    explain.add_argument("--all", action="store_true", help="list every node, not only layers and exceptions")
+    release = verb("release", "build, and write a lock file beside the recipe", "recipe", overrides=True)
+    release.add_argument("--locked", action="store_true", help="rebuild from the lock; needs no calibration data")
+
+    matrix = verb("matrix", "build many recipes with many settings", "matrix", overrides=True)
+    matrix.add_argument("--list", action="store_true", help="print the jobs and stop")
+    matrix.add_argument(
+        "--filter", action="append", default=[], metavar="GLOB", help="only jobs whose name matches, or key=value"
+    )
+    matrix.add_argument("--shard", metavar="I/N", help="only the I-th of N parts, from 1")
+    matrix.add_argument("--release", action="store_true", help="write a lock for each job")
+    matrix.add_argument("--locked", action="store_true", help="rebuild each job from its lock")
+
+    verb("verify", "check a build's digests, and on a GPU its engine's outputs and latency", "build")
+    table = verb("table", "read calibration tables").add_subparsers(dest="action", required=True, metavar="ACTION")
+    verb("show", "list each tensor's range", under=table).add_argument("tables", nargs="+", metavar="TABLE")
+    verb("diff", "rank what moved between two tables", "before", "after", under=table)
+    export = verb("export", "write a build's files for another tool", "build")
+    export.add_argument("format", choices=["trtexec", "triton", "deepstream"])
+    export.add_argument("-o", "--output", help="the folder to write (default: BUILD/FORMAT)")
+    verb("doctor", "say what is installed and what it can do here")
+
+    cache = verb("cache", "list, check or trim the stage cache")
+    cache.add_argument("action", nargs="?", default="list", choices=["list", "check", "trim", "clear", "dir"])
+    cache.add_argument("--max-size", metavar="SIZE", help="trim: keep at most this much, such as 10G")
+    cache.add_argument("--max-age", metavar="AGE", help="trim: drop what was unused for longer, such as 30d")
+    cache.add_argument("--cache-dir", help="default: $TRTBUILD_CACHE_DIR, else the user's cache folder")
+    verb("schema", "print the recipe's JSON Schema, for editors")
+    verb("completion", "print a shell completion script").add_argument("shell", choices=list(_PATH))
+    verb("examples", "copy the example recipes into a new folder", "folder")
+    return top
+
+
+def main(words: Sequence[str] | None = None) -> int:
+    top = parser()
+    arguments, rest = top.parse_known_args(words)
+    # Overrides may stand on both sides of an option, as in `a=1,2 -m b=3`.
+    if rest and (not hasattr(arguments, "overrides") or any(word.startswith("-") for word in rest)):
+        top.error(f"unrecognized arguments: {' '.join(rest)}")
+    arguments.overrides = [*getattr(arguments, "overrides", []), *rest]
+
+    from trtbuild.cli import terminal, verbs
+
+    try:
+        with terminal.reporting(), file_errors_explained():
+            return int(getattr(verbs, arguments.verb)(arguments) or 0)
+    except TrtbuildError as error:
+        print(f"trtbuild: {error}", file=sys.stderr)
+        return error.exit_code
+    except KeyboardInterrupt:
+        print(
+            "trtbuild: interrupted. Finished stages are cached, so running it again goes on from there.",
+            file=sys.stderr,
+        )
+        return 130
+
+
+def run() -> NoReturn:
+    # Work is spread over threads by sample. The pools that BLAS starts at import would only spin beside them.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    try:
+        code = main()
+        sys.stdout.flush()
+    except BrokenPipeError:  # As in `trtbuild explain BUILD | head`.
+        os._exit(0)
+    sys.exit(code)

@@ -1,0 +1,121 @@
+"""`manifest.json`: what a build folder holds, and how it came to be."""
+
+import json
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from trtbuild import files, packing
+from trtbuild.accuracy.diagnosis import Diagnosis
+from trtbuild.accuracy.gate import Verdict
+from trtbuild.errors import InputError
+from trtbuild.interface import Port
+
+FORMAT = 1
+MANIFEST, FAILURE = "manifest.json", "failure.json"
+MODEL, ENGINE, TABLE, RECIPE = "model.onnx", "model.engine", "calibration.table", "recipe.yaml"
+REPORT, FAILURE_REPORT, SAMPLES, TIMING_CACHE = "report.html", "failure.html", "samples.npz", "timing.cache"
+
+
+@dataclass(frozen=True)
+class Runtime:
+    name: str  # tensorrt, tensorrt-rtx, or onnx where there is no engine.
+    version: str
+    gpus: str = ""  # What the engine is built for.
+
+
+@dataclass(frozen=True)
+class StageRecord:
+    cached: bool
+    seconds: float
+
+
+@dataclass(frozen=True)
+class LayerRecord:
+    precision: str
+    reason: str
+    op: str
+    macs: int = 0  # Multiply-accumulates with weights, for one call.
+
+
+@dataclass(frozen=True)
+class Overhead:
+    """What was added to the graph that may cost time on a GPU."""
+
+    casts: int = 0
+    multiplies: int = 0
+    pairs: int = 0  # Q/DQ pairs on activations.
+    unfused_pairs: int = 0  # Those whose Q does not follow a quantized layer that it can be folded into.
+    unfused_adds: int = 0  # Residual adds whose skip input recovery left in float.
+
+
+@dataclass(frozen=True)
+class Latency:
+    gpu: str
+    shapes: dict[str, list[int]]
+    median_ms: float
+    p99_ms: float
+    samples_per_second: float
+    memory_bytes: int
+    layers_ms: dict[str, float] = field(default_factory=dict)  # By source node. Fused nodes share their layer's time.
+    fp16_median_ms: float | None = None  # Of the same model without quantization.
+
+
+@dataclass(frozen=True)
+class PluginRecord:
+    op: str
+    version: str
+    namespace: str
+    library: str | None
+
+
+@dataclass(frozen=True)
+class Manifest:
+    name: str
+    precision: str
+    runtime: Runtime
+    layers: dict[str, LayerRecord]
+    int8_share: float
+    fp8_share: float
+    validation: Verdict
+    inputs: list[Port]
+    outputs: list[Port]
+    format: int = FORMAT
+    trtbuild: str = ""
+    artifacts: dict[str, str] = field(default_factory=dict)
+    stages: dict[str, StageRecord] = field(default_factory=dict)
+    engine_verified: bool = False
+    engine_validation: Verdict | None = None
+    engine_note: str = ""  # Why the engine was not run.
+    latency: Latency | None = None
+    overhead: Overhead = Overhead()  # noqa: RUF009
+    diagnosis: Diagnosis = Diagnosis()  # noqa: RUF009
+    profiles: list[dict[str, list[list[int]]]] = field(default_factory=list)
+    plugins: list[PluginRecord] = field(default_factory=list)
+    unordered_outputs: list[str] = field(default_factory=list)
+    min_sqnr: float = 0.0
+    calibration_device: str | None = None
+    notes: list[str] = field(default_factory=list)
+    failure: str | None = None
+
+    def to_json(self) -> bytes:
+        plain = packing.to_plain(self, Manifest)
+        return json.dumps({"format": plain.pop("format"), **plain}, indent=1).encode() + b"\n"
+
+
+def read(build: Path, prefer_failure: bool = False) -> Manifest:
+    """The manifest of a build folder. With `prefer_failure`, that of a later build that failed, if there was one."""
+    folder = build if build.is_dir() else build.parent
+    path = folder / (FAILURE if prefer_failure and (folder / FAILURE).exists() else MANIFEST)
+    if not build.exists() or not path.is_file():
+        failed = f" Its last build failed: see `trtbuild explain {folder}`." * (folder / FAILURE).exists()
+        raise InputError(f"{build} is not a finished build: it has no {MANIFEST}.{failed or ' Name an output_dir.'}")
+    try:
+        content = json.loads(files.read_text(path))
+        if content["format"] > FORMAT:
+            raise InputError(f"{path} has format {content['format']}, from a newer trtbuild. Upgrade trtbuild.")
+        manifest: Manifest = packing.from_plain(content, Manifest)
+    except (ValueError, KeyError, TypeError, ValidationError) as error:
+        raise InputError(f"{path} is damaged or not trtbuild's ({str(error)[:200]}). Build again.") from None
+    return manifest

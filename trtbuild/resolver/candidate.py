@@ -1,0 +1,130 @@
+"""One try at a build: a plan, its graph, and the gate's verdict on it."""
+
+import dataclasses
+from collections.abc import Collection, Mapping
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from trtbuild import progress
+from trtbuild.accuracy.diagnosis import Diagnosis
+from trtbuild.accuracy.gate import Verdict
+from trtbuild.errors import listed
+from trtbuild.plan import Choice
+from trtbuild.resolver.calibration import CalibrationStages
+from trtbuild.resolver.checking import Checker
+from trtbuild.resolver.stage import Stage, versions
+from trtbuild.resolver.values import File, Planned, Written
+
+if TYPE_CHECKING:
+    from trtbuild.graph.model import Graph
+
+_DIAGNOSIS_PASSES = {True: 32, False: 200}  # By whether the gate passed.
+
+
+class Candidate:
+    """`effort` counts the candidates that the gate has failed. `floated` are layers that must not be quantized."""
+
+    def __init__(
+        self, calibration: CalibrationStages, checker: Checker, effort: int, floated: Mapping[str, str]
+    ) -> None:
+        self.calibration, self.checker, self.effort, self.floated = calibration, checker, effort, dict(floated)
+        self.model, self.context, self.recipe = calibration.model, calibration.context, calibration.recipe
+
+    @property
+    def searches(self) -> bool:
+        return (
+            self.recipe.recovery.enabled
+            and len(self.calibration.data.calibration) > 1
+            and self.calibration.statistics is not None
+        )
+
+    @cached_property
+    def planned(self) -> Stage[Planned]:
+        search = [self.effort, self.recipe.validation.min_sqnr, self.checker.reference.key] if self.searches else None
+        fields = {op: plugin.scale_fields for op, plugin in self.model.plugins.items()}
+        shapes = None if self.calibration.statistics else self.recipe.inputs
+        return Stage(
+            self.context,
+            "plan",
+            Planned,
+            [self.calibration.scales.key, search, self.floated, fields, shapes],
+            self._plan,
+        )
+
+    def _plan(self) -> Planned:
+        from trtbuild.accuracy import search
+        from trtbuild.resolver.planner import Planner
+
+        planner, floating = Planner(self.calibration), self.recipe.precision.floating
+        floated = {name: (floating, reason) for name, reason in self.floated.items()}
+        notes = list(planner.scales.notes)
+        for reason in dict.fromkeys(self.floated.values()):
+            notes.append(
+                f"Back in float: {listed([name for name in floated if self.floated[name] == reason], 4)} ({reason})."
+            )
+        if not self.searches:
+            return Planned(planner.plan(floated), planner.macs, notes)
+        recovered = search.Search(
+            judge=self.checker.judge(self.checker.search_samples),
+            plan_with=lambda demotions: planner.plan({**demotions, **floated}),
+            macs=planner.macs,
+            shapes=planner.shapes,
+            floating=floating,
+            min_sqnr=self.recipe.validation.min_sqnr,
+            effort=self.effort,
+        ).run()
+        return Planned(recovered.plan, planner.macs, notes, recovered.diagnosis)
+
+    def typed(self) -> "Graph":
+        from trtbuild.graph.writer import typed_graph
+
+        return typed_graph(self.model.network.graph, self.planned.value.plan)
+
+    @cached_property
+    def written(self) -> Stage[Written]:
+        header = self.recipe.calibration.table_header
+
+        def compute() -> Written:
+            from trtbuild.resolver import writing
+
+            planned = self.planned.value
+            with progress.task("Writing the graph"):
+                return writing.write(self.model.network, planned, header)
+
+        return Stage(self.context, "graph", Written, [self.planned.key, header, versions("onnx", "protobuf")], compute)
+
+    def files_without(self, floated: Collection[str], precision: str = "fp32") -> Mapping[str, File]:
+        """The graph with the `floated` layers not quantized, and all else as planned."""
+        from trtbuild.resolver import writing
+
+        planned = self.planned.value
+        layers = planned.plan.layers | dict.fromkeys(floated, Choice(precision, "trial"))
+        tuned = {name: each for name, each in planned.plan.tuned.items() if name not in floated}
+        trial = dataclasses.replace(planned, plan=dataclasses.replace(planned.plan, layers=layers, tuned=tuned))
+        return writing.write(self.model.network, trial, self.recipe.calibration.table_header).files
+
+    @cached_property
+    def verdict(self) -> Verdict:
+        if not self.checker.data.validation:
+            why = "validation.enabled is false" if not self.recipe.validation.enabled else "the recipe gives no data"
+            return Verdict(
+                checked=False, notes=[f"UNCHECKED: nothing was compared with the source model, because {why}."]
+            )
+        reads = [self.planned.key, self.checker.identity]
+        return Stage(self.context, "validation", Verdict, reads, lambda: self.checker.verdict(self.typed())).value
+
+    @cached_property
+    def diagnosis(self) -> Diagnosis:
+        """Recovery's own ranking where there is one and the gate passed; otherwise one of this very plan."""
+        if not self.verdict.checked or self.recipe.precision.used == {"fp32"}:
+            return Diagnosis()
+
+        def compute() -> Diagnosis:
+            planned, passed = self.planned.value, bool(self.verdict.passed)
+            is_all_float = not any(choice.quantized for choice in planned.plan.layers.values())
+            if planned.diagnosis and (passed or is_all_float):
+                return planned.diagnosis
+            judge = self.checker.judge(self.checker.data.validation)
+            return judge.diagnose(planned.plan, judge.signals(), _DIAGNOSIS_PASSES[passed])
+
+        return Stage(self.context, "diagnosis", Diagnosis, [self.planned.key, self.checker.identity], compute).value

@@ -1,0 +1,166 @@
+"""The engine stage, and finding the quantized layers that TensorRT has no kernel for."""
+
+from collections import defaultdict
+from collections.abc import Callable, Collection, Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from trtbuild import files, manifest, progress
+from trtbuild.data import shapes
+from trtbuild.errors import EngineError, InputError
+from trtbuild.resolver.calibration import LayoutStage
+from trtbuild.resolver.stage import Stage
+from trtbuild.resolver.values import Built, File, Written
+from trtbuild.runtime import host, worker
+
+Rewrite = Callable[[Collection[str]], Mapping[str, File]]  # The model's files with those layers back in float.
+
+
+class EngineBuilder:
+    def __init__(self, layout: LayoutStage) -> None:
+        self.layout, self.model = layout, layout.model
+        self.context, self.recipe = self.model.context, self.model.recipe
+
+    @cached_property
+    def toolchain(self) -> host.Toolchain:
+        return host.toolchain(self.recipe.target, "fp8" in self.recipe.precision.used, self.context.store)
+
+    @cached_property
+    def profiles(self) -> list[dict[str, list[list[int]]]]:
+        found = shapes.profiles(self.recipe, self.model.interface)
+        return [{name: [each.min, each.opt, each.max] for name, each in profile.items()} for profile in found]
+
+    @cached_property
+    def library_digests(self) -> dict[str, dict[str, str]]:
+        found = {}
+        for op, plugin in self.model.plugins.items():
+            if plugin.library:
+                path = files.local_file(plugin.library, f"plugins.{op}.library")
+                is_python = path.suffix == ".py"
+                found[op] = (
+                    self.context.code.digests_of_file(path, path.stem)
+                    if is_python
+                    else {path.name: files.sha256_of_file(path)}
+                )
+        return found
+
+    @cached_property
+    def plugins(self) -> list[manifest.PluginRecord]:
+        kinds = self.model.traits.plugins
+        return [
+            manifest.PluginRecord(op, version, space, self.model.plugins[op].library) for op, version, space in kinds
+        ]
+
+    def _timing_cache(self) -> bytes:
+        location = self.recipe.target.timing_cache
+        return (
+            files.local_file(location, "target.timing_cache").read_bytes()
+            if location and self.toolchain.name == host.FULL
+            else b""
+        )
+
+    def stage(self, written: Written, rewrite: Rewrite | None, name: str = "engine") -> Stage[Built]:
+        """With `rewrite`, layers that TensorRT refuses are reported in place of an error."""
+        graph = {name: file for name, file in written.files.items() if name.startswith(manifest.MODEL)}
+        tools = self.toolchain
+        reads = [
+            {name: file.sha256 for name, file in graph.items()},
+            [tools.name, tools.version, tools.capabilities, tools.built_on],
+            [self.profiles, self.library_digests, files.sha256_of([self._timing_cache()]), rewrite is None],
+        ]
+
+        def compute() -> Built:
+            int8_plugins = {layer.op for layer in written.layers.values() if layer.precision == "int8"}
+            try:
+                with progress.task("Building the engine"):
+                    return Built(self._build(graph, int8_plugins))
+            except (worker.Refusal, worker.Crash) as error:
+                with progress.task("Finding what TensorRT refuses"):
+                    return Built({}, self._refused(written, rewrite, error))
+
+        return Stage(self.context, name, Built, reads, compute)
+
+    def plugin_requests(self, int8_ops: Collection[str] = ()) -> list[dict[str, Any]]:
+        declared = self.model.plugins
+        return [
+            {**vars(each), "scale_fields": declared[each.op].scale_fields if each.op in int8_ops else []}
+            for each in self.plugins
+        ]
+
+    def _build(self, graph: Mapping[str, File], int8_ops: Collection[str] = ()) -> dict[str, File]:
+        with worker.scratch() as folder:
+            place(graph, folder)
+            if known := self._timing_cache():
+                (folder / manifest.TIMING_CACHE).write_bytes(known)
+            worker.call(
+                "builder:build",
+                folder,
+                runtime=self.toolchain.name,
+                profiles=self.profiles,
+                capabilities=self.toolchain.capabilities,
+                plugins=self.plugin_requests(int8_ops),
+                python_path=self.recipe.python_path,
+            )
+            made = (folder / name for name in (manifest.ENGINE, manifest.TIMING_CACHE))
+            return {path.name: File.of(path.read_bytes()) for path in made if path.exists()}
+
+    def _refused(self, written: Written, rewrite: Rewrite | None, error: EngineError) -> dict[str, str]:
+        quantized = [name for name, layer in written.layers.items() if layer.precision in ("int8", "fp8")]
+
+        def builds(kept: Collection[str]) -> bool:
+            assert rewrite is not None
+            try:
+                self._build(rewrite(set(quantized).difference(kept)))
+            except (worker.Refusal, worker.Crash):
+                return False
+            return True
+
+        if rewrite is None or not quantized or not builds(()):
+            raise EngineError(f"{error}\n{self._remedy(error)}") from error
+        kinds = defaultdict(list)
+        for name in quantized:
+            layer = self.model.network.layers.get(name)
+            kinds[written.layers[name].op, layer and (layer.groups > 1, len(layer.shape))].append(name)
+        refused = [name for names in kinds.values() for name in _culprits(names, builds)]
+        for name in refused:
+            op = written.layers[name].op
+            if op in self.model.plugins:
+                raise InputError(
+                    f"plugins.{op}.int8 is true, but the plugin does not take INT8 at {name!r}: {error}\n"
+                    f"Set plugins.{op}.int8=false: its neighbours stay INT8."
+                )
+            if name in self.layout.pins.precisions:
+                raise EngineError(
+                    f"An override quantizes {name!r}, and TensorRT has no kernel for that: {error}\nRemove the override."
+                )
+        if not refused:
+            raise EngineError(
+                f"{error}\nNo one layer is at fault. Try precision.fallback=fp32, or another TensorRT version."
+            )
+        return dict.fromkeys(refused, str(error))
+
+    def _remedy(self, error: EngineError) -> str:
+        if isinstance(error, worker.Crash) and self.model.plugins:
+            return f"A plugin may have aborted it: check {', '.join(self.model.plugins)}, and that it is built for this TensorRT."
+        return (
+            "Check the shapes under `inputs`. If TensorRT lacks an op, export the model without it, or make it a "
+            "plugin. target=onnx stops before the engine."
+        )
+
+
+def _culprits(names: list[str], builds: Callable[[Collection[str]], bool]) -> list[str]:
+    """Those of `names`, layers of one kind, that do not build. If three spread through them fail, all are taken to."""
+    if builds(names):
+        return []
+    if (
+        not any(builds([name]) for name in dict.fromkeys((names[0], names[len(names) // 2], names[-1])))
+        or len(names) == 1
+    ):
+        return names
+    return _culprits(names[: len(names) // 2], builds) + _culprits(names[len(names) // 2 :], builds)
+
+
+def place(contents: Mapping[str, File], folder: Path) -> None:
+    for name, file in contents.items():
+        files.write_atomically(folder / name, file.pieces)

@@ -1,0 +1,192 @@
+"""The stages that read the model alone: from its file or its exporter to the prepared graph."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from trtbuild import files, progress
+from trtbuild.errors import InputError
+from trtbuild.graph import stock
+from trtbuild.interface import Interface
+from trtbuild.recipe.schema import Plugin
+from trtbuild.resolver.stage import Context, Stage, versions
+from trtbuild.resolver.values import File, Files, StoredGraph, Traits
+from trtbuild.runtime.worker import scratch
+
+if TYPE_CHECKING:
+    from trtbuild.graph.model import Graph
+    from trtbuild.graph.network import Network
+    from trtbuild.graph.onnxfile import ModelFile
+    from trtbuild.graph.plugins import Reference
+
+# Per-channel Q/DQ came with opset 13, FP8 with 19, and BF16 convolutions with 22.
+_OPSET_FOR = {"fp32": 13, "fp16": 13, "int8": 13, "fp8": 19, "bf16": 22}
+_EXPORTED = "model.onnx"
+
+
+class ModelStages:
+    def __init__(self, context: Context) -> None:
+        self.context, self.recipe = context, context.recipe
+        self._parsed: ModelFile | None = None  # Handed from `interface` to `prepared`, so a cold build parses once.
+
+    @cached_property
+    def _file(self) -> Path:
+        return files.local_file(str(self.recipe.model.path), "model.path")
+
+    @cached_property
+    def exported(self) -> Stage[Files]:
+        model, code = self.recipe.model, self.context.code
+        target = str(model.export)
+
+        def compute() -> Files:
+            function = code.function(target, "model.export")
+            with scratch() as folder, progress.task("Exporting the model"):
+                code.seed_generators(0)
+                function(str(folder / _EXPORTED), **model.args)
+                if not (folder / _EXPORTED).is_file():
+                    raise InputError(f"model.export: {target} must write an ONNX file to the path that it is given.")
+                made = sorted(path for path in folder.rglob("*") if path.is_file())
+                return Files({path.relative_to(folder).as_posix(): File.of(path.read_bytes()) for path in made})
+
+        libraries = versions("numpy", "onnx", "torch", "timm", "torchvision", "transformers")
+        return Stage(
+            self.context,
+            "export",
+            Files,
+            [target, code.digests(target, "model.export"), model.args, libraries],
+            compute,
+        )
+
+    @contextmanager
+    def _on_disk(self) -> Iterator[Path]:
+        if self.recipe.model.path:
+            yield self._file
+            return
+        with scratch() as folder:
+            for name, file in self.exported.value.files.items():
+                files.write_atomically(folder / name, file.pieces)
+            yield folder / _EXPORTED
+
+    def _read(self) -> "ModelFile":
+        from trtbuild.graph import onnxfile
+
+        with self._on_disk() as path:
+            return onnxfile.read(path)
+
+    @cached_property
+    def _main_digest(self) -> str:
+        return (
+            files.sha256_of_file(self._file) if self.recipe.model.path else self.exported.value.files[_EXPORTED].sha256
+        )
+
+    @cached_property
+    def interface(self) -> Interface:
+        def compute() -> Interface:
+            with progress.task("Reading the model"):
+                self._parsed = self._read()
+            return self._parsed.interface()
+
+        return Stage(self.context, "model", Interface, [self._main_digest, versions("onnx")], compute).value
+
+    @cached_property
+    def digests(self) -> dict[str, str]:
+        """Of the model, and of each file of its external data."""
+        found = {"model": self._main_digest}
+        for name in self.interface.external_files:
+            if self.recipe.model.path:
+                found[name] = files.sha256_of_file(files.local_file(str(self._file.parent / name), "The model's data"))
+            else:
+                found[name] = self.exported.value.files[name].sha256
+        return found
+
+    def source_files(self) -> list[Path]:
+        return (
+            [self._file, *(self._file.parent / name for name in self.interface.external_files)]
+            if self.recipe.model.path
+            else []
+        )
+
+    @cached_property
+    def plugins(self) -> dict[str, Plugin]:
+        return {op: self.recipe.plugins[op] for op in sorted(self.interface.custom_ops)}
+
+    @cached_property
+    def reference_digests(self) -> dict[str, dict[str, str]]:
+        named = ((op, stock.reference_name(op, plugin)) for op, plugin in self.plugins.items())
+        return {name: self.context.code.digests(name, f"plugins.{op}.reference") for op, name in named if name}
+
+    @cached_property
+    def running_identity(self) -> Any:
+        """What decides, beside the graph, the values that it computes on the CPU."""
+        declared = {op: plugin.model_dump(include={"reference", "selects"}) for op, plugin in self.plugins.items()}
+        return [declared, self.reference_digests, versions("onnxruntime", "numpy")]
+
+    @cached_property
+    def references(self) -> dict[str, "Reference"]:
+        from trtbuild.graph.plugins import as_reference
+
+        return {
+            op: as_reference(self.context.code.function(name, f"plugins.{op}.reference"), plugin)
+            for op, plugin in self.plugins.items()
+            if (name := stock.reference_name(op, plugin))
+        }
+
+    @cached_property
+    def source_identity(self) -> Any:
+        declared = {
+            op: plugin.model_dump(include={"version", "namespace", "outputs"}) for op, plugin in self.plugins.items()
+        }
+        return [self.digests, declared, versions("onnx", "onnxruntime")]
+
+    def source(self) -> "Graph":
+        """The model as its file has it, made runnable."""
+        from trtbuild.graph import normalize
+
+        parsed, self._parsed = self._parsed or self._read(), None
+        return normalize.runnable(parsed.graph, self.plugins)
+
+    @cached_property
+    def prepared(self) -> Stage[StoredGraph]:
+        opset = max(_OPSET_FOR[precision] for precision in self.recipe.precision.used)
+
+        def compute() -> StoredGraph:
+            from trtbuild.graph import normalize, protos
+
+            with progress.task("Preparing the graph"):
+                graph = normalize.normal_form(self.source(), opset)
+                model = np.frombuffer(protos.without_weights(graph).SerializeToString(deterministic=True), np.uint8)
+                return StoredGraph(model, {name: np.asarray(weight) for name, weight in graph.weights.items()})
+
+        return Stage(self.context, "prepared", StoredGraph, [self.source_identity, opset], compute)
+
+    @cached_property
+    def network(self) -> "Network":
+        from onnx import ModelProto
+
+        from trtbuild.graph import protos
+        from trtbuild.graph.network import Network
+
+        stored = self.prepared.value
+        self._parsed = None
+        return Network(
+            protos.from_model(ModelProto.FromString(stored.model.tobytes()), dict(stored.weights)), self.plugins
+        )
+
+    @cached_property
+    def traits(self) -> Traits:
+        def compute() -> Traits:
+            from trtbuild.graph.model import is_custom
+            from trtbuild.graph.plugins import identity_of
+
+            graph, chosen = self.network.graph, self.network.chosen
+            kinds = {(node.op_type, *identity_of(node)) for node in graph.nodes if is_custom(node)}
+            reordered = {name for node in graph.downstream(chosen) for name in node.output}.union(chosen)
+            return Traits(
+                [list(kind) for kind in sorted(kinds)], [name for name in graph.output_names if name in reordered]
+            )
+
+        return Stage(self.context, "traits", Traits, [self.prepared.key, self.running_identity], compute).value

@@ -1,0 +1,58 @@
+"""Faults that show before any long work."""
+
+from trtbuild.data import shapes
+from trtbuild.errors import nearest
+from trtbuild.graph import stock
+from trtbuild.interface import Interface
+from trtbuild.recipe.schema import Recipe
+
+_NEXT_BEST = {"fp8": ("int8", "fp16"), "int8": ("fp16",), "bf16": ("fp16",), "fp16": ()}
+
+
+def target_faults(recipe: Recipe) -> list[str]:
+    target, faults = recipe.target, []
+    for precision in sorted(recipe.precision.used - {*target.precisions, "fp32"}):
+        instead = next((each for each in _NEXT_BEST[precision] if each in target.precisions), "fp32")
+        keys = [key for key in ("default", "fallback") if getattr(recipe.precision, key) == precision]
+        remedy = f"precision.{keys[0]}={instead}" if keys else f"{instead} in precision.overrides"
+        faults.append(f"The target {target.name} cannot compute in {precision.upper()}. Use {remedy}.")
+    return faults
+
+
+def data_faults(recipe: Recipe, carries_qdq: bool) -> list[str]:
+    calibration, precision = recipe.calibration, recipe.precision
+    if calibration.data or (carries_qdq and not calibration.table):
+        return []
+    if precision.quantizes and not calibration.table:
+        return [
+            f"{'FP8' if 'fp8' in precision.used else 'INT8'} needs real samples to find its scales, and none are given. "
+            "Set calibration.data (a folder of images, a list, a table or a .npz) or calibration.table. "
+            "Scales are never made up."
+        ]
+    if (
+        not precision.quantizes
+        and precision.used != {"fp32"}
+        and recipe.validation.enabled
+        and not recipe.validation.data
+    ):
+        return [
+            f"{precision.default.upper()} can overflow, and only samples show where. Set calibration.data, "
+            "or set validation.enabled=false to accept an unchecked build."
+        ]
+    return []
+
+
+def model_faults(recipe: Recipe, interface: Interface) -> list[str]:
+    faults = shapes.input_faults(recipe, interface)
+    for op, node in interface.custom_ops.items():
+        if op not in recipe.plugins:
+            keys = "library: <its library>" + ("" if op in stock.SHIPPED else ", reference: <module:function>")
+            stock_hint = f" For TensorRT's own, `plugins: {{{op}: {{}}}}` is enough." * (op in stock.SHIPPED)
+            faults.append(
+                f"The node {node!r} is a {op}, which is not a standard ONNX op. If it is a TensorRT plugin, declare it: "
+                f"`plugins: {{{op}: {{{keys}}}}}`.{stock_hint} Otherwise export the model without it."
+            )
+    unknown = (op for op in recipe.plugins if op not in interface.custom_ops)
+    return faults + [
+        f"plugins.{op}: the model has no such custom op.{nearest(op, interface.custom_ops)}" for op in unknown
+    ]

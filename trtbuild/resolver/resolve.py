@@ -1,0 +1,229 @@
+"""One build, from a typed recipe to a published folder."""
+
+import dataclasses
+from collections.abc import Collection
+from functools import cached_property
+from pathlib import Path
+from typing import NoReturn
+
+import trtbuild
+from trtbuild import manifest, store
+from trtbuild.data import samples
+from trtbuild.errors import AccuracyError, EngineError, listed, raise_all
+from trtbuild.manifest import Manifest, Runtime
+from trtbuild.recipe import paths, yamlfile
+from trtbuild.recipe.schema import LOCAL_KEYS, QUANTIZED, Recipe
+from trtbuild.resolver import preflight, reporting
+from trtbuild.resolver.calibration import CalibrationStages, LayoutStage
+from trtbuild.resolver.candidate import Candidate
+from trtbuild.resolver.checking import Checker
+from trtbuild.resolver.device import Device
+from trtbuild.resolver.engine import EngineBuilder
+from trtbuild.resolver.folder import OutputFolder
+from trtbuild.resolver.model import ModelStages
+from trtbuild.resolver.result import BuildResult
+from trtbuild.resolver.stage import Context
+from trtbuild.resolver.values import Built, File, Verified
+
+_MOST_EFFORT = 2
+_OWN_FILES = (
+    manifest.MODEL, f"{manifest.MODEL}.data", manifest.ENGINE, manifest.TABLE, manifest.TIMING_CACHE, manifest.SAMPLES,
+    manifest.FAILURE, manifest.FAILURE_REPORT,
+)  # fmt: skip
+
+
+def output_dir_of(recipe: Recipe) -> Path:
+    return Path(recipe.output_dir or Path("outputs", recipe.name)).absolute()
+
+
+@dataclasses.dataclass(frozen=True)
+class Outcome:
+    candidate: Candidate
+    built: Built | None = None
+    verified: Verified | None = None
+
+
+class Resolver:
+    def __init__(self, recipe: Recipe, recipe_file: Path | None = None) -> None:
+        self.recipe, self.recipe_file = recipe, recipe_file
+        self.context = Context(recipe)
+        self.model = ModelStages(self.context)
+        self.layout = LayoutStage(self.model)
+        self.engines = EngineBuilder(self.layout)
+
+    @cached_property
+    def data(self) -> samples.Data:
+        with self.context.timed("samples", lambda: False):
+            return samples.choose(self.recipe, self.model.interface, self.context.code, self.context.workers)
+
+    @cached_property
+    def checker(self) -> Checker:
+        return Checker(self.model, self.data)
+
+    @cached_property
+    def device(self) -> Device:
+        return Device(self.engines, self.checker)
+
+    @cached_property
+    def calibration(self) -> CalibrationStages:
+        return CalibrationStages(self.layout, self.data, self.device.calibrator)
+
+    @cached_property
+    def folder(self) -> OutputFolder:
+        table = self.recipe.calibration.table
+        sources = [*self.model.source_files(), *(Path(each) for each in (self.recipe_file, table) if each)]
+        return OutputFolder(output_dir_of(self.recipe), self.context.store, sources)
+
+    def check(self, needs_data: bool = True) -> None:
+        """Raise for what is wrong with the recipe, the model or the output folder. Runs no model."""
+        recipe = self.recipe
+        raise_all(preflight.target_faults(recipe))
+        interface = self.model.interface
+        data_faults = preflight.data_faults(recipe, interface.carries_qdq) if needs_data else []
+        raise_all(preflight.model_faults(recipe, interface) + data_faults)
+        if needs_data:
+            _ = self.data, self.layout.stage.value
+        _ = self.model.reference_digests, self.engines.library_digests, recipe.target.engine and self.engines.toolchain
+        names = [manifest.MODEL, manifest.MANIFEST, manifest.REPORT, *[manifest.ENGINE] * recipe.target.engine]
+        is_rebuilt = (self.folder.path / manifest.RECIPE).is_file() and (
+            self.folder.path / manifest.RECIPE
+        ).read_bytes() == self._recipe_text
+        self.folder.require_replaceable(names + [manifest.RECIPE] * (not is_rebuilt))
+
+    def run(self) -> BuildResult:
+        self.check()
+        return self.publish(self.settle())
+
+    def settle(self) -> Outcome:
+        """Try candidates until one passes the gate and TensorRT builds it."""
+        self.checker.check_data()
+        effort, floated = 0, dict[str, str]()
+        while True:
+            candidate = Candidate(self.calibration, self.checker, effort, floated)
+            self._require_something_quantized(candidate)
+            if candidate.verdict.passed is False:
+                if not candidate.searches or effort == _MOST_EFFORT:
+                    self._fail(
+                        Outcome(candidate), "The build does not match the source model", candidate.verdict.faults
+                    )
+                effort += 1
+            elif not self.recipe.target.engine:
+                return Outcome(candidate)
+            elif (built := self.engines.stage(candidate.written.value, candidate.files_without).value).refused:
+                if built.refused.keys() <= floated.keys():
+                    raise EngineError(
+                        f"{next(iter(built.refused.values()))}\nThe model's own Q/DQ put {listed(list(built.refused))} there."
+                    )
+                floated |= dict.fromkeys(built.refused, f"{self.engines.toolchain.name} has no quantized kernel for it")
+            else:
+                return self.verified(candidate, built)
+
+    def verified(self, candidate: Candidate, built: Built) -> Outcome:
+        outcome = Outcome(candidate, built, self.device.verify(candidate, built))
+        if outcome.verified and not outcome.verified.verdict.passed:
+            self._fail(
+                outcome, "The graph is right, but its engine is wrong on this GPU", outcome.verified.verdict.faults
+            )
+        return outcome
+
+    def _require_something_quantized(self, candidate: Candidate) -> None:
+        layers = candidate.written.value.layers.values()
+        if self.recipe.precision.default not in QUANTIZED or self.model.interface.carries_qdq:
+            return
+        if not any(layer.precision in QUANTIZED for layer in layers):
+            reasons = [
+                f"{name}: {layer.reason}" for name, layer in candidate.written.value.layers.items() if layer.macs
+            ]
+            faults = (
+                [listed(reasons, 3)]
+                if reasons
+                else ["the model has no Conv, Gemm or MatMul with weights outside If, Loop and Scan"]
+            )
+            self._fail(Outcome(candidate), "Nothing is left quantized", faults)
+
+    def _fail(self, outcome: Outcome, headline: str, faults: Collection[str]) -> NoReturn:
+        """Leave what `explain` needs beside any earlier good build, and raise."""
+        record = self._manifest(outcome)
+        worst = [f"{part.nodes[0]} ({share:.0%})" for part, share in record.diagnosis.ranked()[:5] if share >= 0.01]
+        options = [
+            *["set recovery.enabled=true"] * (not self.recipe.recovery.enabled),
+            *["relax the overrides"] * bool(self.recipe.precision.overrides),
+            *["check calibration.table"] * bool(self.recipe.calibration.table),
+            "give more, or more typical, calibration samples",
+            f"use precision.default={'fp16' if self.recipe.precision.default in QUANTIZED else 'fp32'}",
+        ]
+        message = "\n".join(
+            [
+                f"{headline}, so nothing was published:",
+                *(f"- {fault}" for fault in faults),
+                *[f"The layers that cost the most: {', '.join(worst)}."] * bool(worst),
+                f"What to try: {'; '.join(options)}.",
+            ]
+        )
+        record = dataclasses.replace(record, failure=message)
+        page = reporting.page(record, self.calibration, outcome.candidate)
+        self.folder.publish({manifest.FAILURE_REPORT: page, manifest.FAILURE: File.of(record.to_json())})
+        raise AccuracyError(f"{message}\n`trtbuild explain {self.folder.path}` shows more, with overrides to paste.")
+
+    @cached_property
+    def _recipe_text(self) -> bytes:
+        content = self.recipe.model_dump(mode="json", exclude=LOCAL_KEYS, exclude_none=True)
+        return yamlfile.dump(paths.literal(content)).encode()
+
+    def _manifest(self, outcome: Outcome) -> Manifest:
+        candidate, verified, interface = outcome.candidate, outcome.verified, self.model.interface
+        written = candidate.written.value
+        runtime = Runtime("onnx", str(store.version_of("onnx")))
+        if self.recipe.target.engine:
+            runtime = Runtime(self.engines.toolchain.name, self.engines.toolchain.version, self.engines.toolchain.gpus)
+        notes = [*self.data.notes, *written.notes, *candidate.verdict.notes, *self.device.notes]
+        if (
+            outcome.built
+            and not verified
+            and any(each.precision == "fp8" and each.op == "Conv" for each in written.layers.values())
+        ):
+            notes.append(
+                "FP8 convolutions have given wrong engines without an error. Run `trtbuild verify` on the GPU before use."
+            )
+        return Manifest(
+            name=self.recipe.name,
+            trtbuild=trtbuild.__version__,
+            precision=self.recipe.precision.default,
+            runtime=runtime,
+            layers=written.layers,
+            int8_share=round(written.share("int8"), 6),
+            fp8_share=round(written.share("fp8"), 6),
+            validation=candidate.verdict,
+            inputs=interface.inputs,
+            outputs=interface.outputs,
+            engine_verified=bool(verified and verified.verdict.passed),
+            engine_validation=verified.verdict if verified else None,
+            engine_note=self.device.why_unverified() if outcome.built and not verified else "",
+            latency=verified.latency if verified else None,
+            overhead=written.overhead,
+            diagnosis=(verified and verified.diagnosis) or candidate.diagnosis,
+            profiles=self.engines.profiles,
+            plugins=self.engines.plugins,
+            unordered_outputs=self.model.traits.unordered_outputs,
+            min_sqnr=self.recipe.validation.min_sqnr,
+            calibration_device=self.device.calibrated_on,
+            notes=notes,
+        )
+
+    def contents(self, outcome: Outcome) -> tuple[Manifest, dict[str, File]]:
+        """The manifest, and the files that it lists."""
+        contents = {**outcome.candidate.written.value.files, **(outcome.built.files if outcome.built else {})}
+        contents |= {
+            manifest.RECIPE: File.of(self._recipe_text),
+            **(self.device.kept_samples() if outcome.built else {}),
+        }
+        record = self._manifest(outcome)
+        contents[manifest.REPORT] = reporting.page(record, self.calibration, outcome.candidate)
+        artifacts = {name: file.sha256 for name, file in contents.items()}
+        return dataclasses.replace(record, artifacts=artifacts, stages=dict(self.context.records)), contents
+
+    def publish(self, outcome: Outcome, notes: Collection[str] = ()) -> BuildResult:
+        record, contents = self.contents(outcome)
+        record = dataclasses.replace(record, notes=[*record.notes, *notes])
+        self.folder.publish({**contents, manifest.MANIFEST: File.of(record.to_json())}, retire=_OWN_FILES)
+        return BuildResult(self.folder.path, record)

@@ -1,0 +1,63 @@
+"""The job that turns a typed graph into an engine."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from trtbuild.errors import EngineError
+from trtbuild.runtime.backend import Backend
+from trtbuild.runtime.worker import Refusal
+
+MODEL, ENGINE, TIMING_CACHE = "model.onnx", "model.engine", "timing.cache"
+
+Profiles = Sequence[Mapping[str, Sequence[Sequence[int]]]]  # For each profile: input to (min, opt, max).
+
+
+def build(
+    folder: Path,
+    runtime: str,
+    profiles: Profiles,
+    capabilities: Sequence[str],
+    plugins: Sequence[Mapping[str, Any]],
+    python_path: Sequence[str],
+) -> None:
+    """Build MODEL into ENGINE. Full TensorRT also reads and updates TIMING_CACHE."""
+    backend = Backend(runtime)
+    backend.load_plugins(plugins, python_path)
+    (folder / ENGINE).write_bytes(build_plan(backend, folder, profiles, capabilities))
+
+
+def build_plan(backend: Backend, folder: Path, profiles: Profiles, capabilities: Sequence[str]) -> memoryview:
+    trt = backend.trt
+    try:
+        builder = trt.Builder(backend.logger)
+    except TypeError as error:  # The bindings' way to say that no builder could be made.
+        raise EngineError(f"TensorRT cannot start: {backend.first_error()}. `trtbuild doctor` says more.") from error
+    network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
+    parser = trt.OnnxParser(network, backend.logger)
+    if not parser.parse_from_file(str(folder / MODEL)):
+        fault = parser.get_error(0) if parser.num_errors else None
+        where = f" at the node {fault.node_name()!r} ({fault.node_operator()})" if fault and fault.node_name() else ""
+        detail = " ".join(fault.desc().split()) if fault else ""
+        raise Refusal(f"TensorRT cannot read the graph{where}: {detail} ({backend.first_error()})")
+    config = builder.create_builder_config()
+    config.profiling_verbosity = trt.ProfilingVerbosity.DETAILED  # Names the ONNX nodes behind each layer.
+    for shapes in profiles:
+        profile = builder.create_optimization_profile()
+        for name, (low, best, high) in shapes.items():
+            profile.set_shape(name, low, best, high)
+        config.add_optimization_profile(profile)
+    if capabilities:
+        config.num_compute_capabilities = len(capabilities)
+        for index, name in enumerate(capabilities):
+            config.set_compute_capability(getattr(trt.ComputeCapability, name), index)
+    if not backend.is_rtx:
+        known = (folder / TIMING_CACHE).read_bytes() if (folder / TIMING_CACHE).exists() else b""
+        if not config.set_timing_cache(config.create_timing_cache(known), False):  # It is another GPU's or version's.
+            config.set_timing_cache(config.create_timing_cache(b""), False)
+    plan = builder.build_serialized_network(network, config)
+    if plan is None:
+        raise Refusal(f"TensorRT cannot build the graph: {backend.first_error()}")
+    if not backend.is_rtx:
+        (folder / TIMING_CACHE).write_bytes(memoryview(config.get_timing_cache().serialize()))
+    return memoryview(plan)

@@ -1,0 +1,86 @@
+"""Running a job in a child process, because TensorRT and plugins can abort the process that they are in."""
+
+import importlib.util
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from trtbuild.errors import EngineError, InputError
+
+
+@contextmanager
+def scratch() -> Iterator[Path]:
+    with tempfile.TemporaryDirectory(prefix="trtbuild-") as folder:
+        yield Path(folder)
+
+
+class Job:
+    """`target` is `module:function` within this package. It gets `folder` and `arguments`, and returns JSON."""
+
+    def __init__(self, target: str, folder: Path, **arguments: Any) -> None:
+        self.folder = folder
+        (folder / "reply.json").unlink(missing_ok=True)
+        (folder / "request.json").write_text(json.dumps({"target": target, "arguments": arguments}))
+        package_home = str(Path(__file__).parents[2])
+        start = f"import sys; sys.path.append({package_home!r}); from trtbuild.runtime.child import main; main()"
+        with (folder / "output.txt").open("wb") as output:
+            # The child leaves when its standard input closes, so it cannot outlive this process.
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-c", start, str(folder)],
+                stdin=subprocess.PIPE,
+                stdout=output,
+                stderr=output,
+                env=_environment(folder),
+            )
+
+    def __enter__(self) -> "Job":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._process.kill()
+        self._process.communicate()
+
+    def result(self) -> Any:
+        code = self._process.wait()
+        if not (self.folder / "reply.json").exists():
+            lines = (self.folder / "output.txt").read_text(errors="replace").strip().splitlines()
+            how = f"was killed by signal {-code}" if code < 0 else f"ended with code {code}"
+            raise Crash(f"The TensorRT process {how}. Its last words: {' | '.join(lines[-4:]) or 'none'}")
+        reply = json.loads((self.folder / "reply.json").read_text())
+        if "error" in reply:
+            raise {"input": InputError, "refusal": Refusal}.get(reply["kind"], EngineError)(reply["error"])
+        return reply["result"]
+
+
+class Crash(EngineError):
+    """The child died."""
+
+
+class Refusal(EngineError):
+    """TensorRT read the graph, and could not build it."""
+
+
+def call(target: str, folder: Path, **arguments: Any) -> Any:
+    with Job(target, folder, **arguments) as job:
+        return job.result()
+
+
+def _environment(folder: Path) -> dict[str, str]:
+    """RTX's parser opens `libtensorrt_rtx.so` for a plugin, and aborts because the wheel has only `.so.1`."""
+    environment = dict(os.environ)
+    spec = importlib.util.find_spec("tensorrt_rtx_libs")
+    library = Path(spec.origin).with_name("libtensorrt_rtx.so.1") if spec and spec.origin else None
+    if library and library.exists():
+        link = folder / "lib" / library.stem
+        if not link.parent.exists():
+            link.parent.mkdir()
+            link.symlink_to(library)
+        paths = [str(link.parent), environment.get("LD_LIBRARY_PATH")]
+        environment["LD_LIBRARY_PATH"] = os.pathsep.join(filter(None, paths))
+    return environment
