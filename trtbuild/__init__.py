@@ -8,14 +8,16 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from trtbuild.errors import AccuracyError, DriftError, EngineError, InputError, TrtbuildError
+from trtbuild.version import VERSION
 
 if TYPE_CHECKING:
     from trtbuild.resolver.result import BuildResult
     from trtbuild.workflows.build import build
     from trtbuild.workflows.deploy import load
     from trtbuild.workflows.release import release
+    from trtbuild.workflows.sweep import sweep
 
-__version__ = "0.1.0"
+__version__ = VERSION
 __all__ = [
     "AccuracyError",
     "BuildResult",
@@ -26,6 +28,7 @@ __all__ = [
     "build",
     "load",
     "release",
+    "sweep",
 ]
 
 _HOMES = {
@@ -33,6 +36,7 @@ _HOMES = {
     "build": "workflows.build",
     "load": "workflows.deploy",
     "release": "workflows.release",
+    "sweep": "workflows.sweep",
 }
 
 

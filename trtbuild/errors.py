@@ -11,6 +11,10 @@ class TrtbuildError(Exception):
 
     exit_code = 1
 
+    def __init__(self, message: str, faults: Sequence[str] = ()) -> None:
+        super().__init__(message)
+        self.faults = list(faults) or [message]  # One by one, where the message lists several.
+
 
 class InputError(TrtbuildError):
     """A bad recipe, model, data set or command."""
@@ -53,7 +57,7 @@ def listed(names: Sequence[str], most: int = 8) -> str:
 def raise_all(faults: Sequence[str]) -> None:
     """Raise one InputError for all of `faults`, if there are any."""
     if faults:
-        raise InputError(faults[0] if len(faults) == 1 else "\n- ".join([f"{len(faults)} faults:", *faults]))
+        raise InputError(faults[0] if len(faults) == 1 else "\n- ".join([f"{len(faults)} faults:", *faults]), faults)
 
 
 @contextmanager

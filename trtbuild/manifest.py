@@ -37,6 +37,7 @@ class LayerRecord:
     reason: str
     op: str
     macs: int = 0  # Multiply-accumulates with weights, for one call.
+    required: bool = False  # A float precision that accuracy or an override needs.
 
 
 @dataclass(frozen=True)
@@ -89,8 +90,8 @@ class Manifest:
     engine_validation: Verdict | None = None
     engine_note: str = ""  # Why the engine was not run.
     latency: Latency | None = None
-    overhead: Overhead = Overhead()  # noqa: RUF009
-    diagnosis: Diagnosis = Diagnosis()  # noqa: RUF009
+    overhead: Overhead = Overhead()
+    diagnosis: Diagnosis = Diagnosis()
     profiles: list[dict[str, list[list[int]]]] = field(default_factory=list)
     plugins: list[PluginRecord] = field(default_factory=list)
     unordered_outputs: list[str] = field(default_factory=list)

@@ -13,6 +13,7 @@ class Choice:
     reason: str
     quantized: list[int] = field(default_factory=list)  # The node's activation inputs that get a Q/DQ pair.
     pinned: bool = False  # By an override, or by the source's own Q/DQ.
+    required: bool = False  # Whether accuracy or an override needs this float precision, as opposed to a default.
 
 
 @dataclass(frozen=True)

@@ -7,29 +7,27 @@ import os
 import re
 import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from importlib import metadata
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
+import platformdirs
 import xxhash
 
 from trtbuild import files, packing
 from trtbuild.progress import log
+
+if TYPE_CHECKING:
+    from filelock import BaseFileLock
 
 T = TypeVar("T")
 
 _ENTRY = re.compile(r"[0-9a-f]{64}")
 _MAP_FROM_BYTES = 1 << 22  # Each map holds a file descriptor, so small entries are read instead.
 _ABANDONED_AFTER_SECONDS = 3600
-
-
-def default_folder() -> Path:
-    import platformdirs
-
-    return Path(os.environ.get("TRTBUILD_CACHE_DIR") or platformdirs.user_cache_dir("trtbuild")).absolute()
 
 
 @cache
@@ -42,7 +40,7 @@ def version_of(distribution: str) -> str | None:
 
 @cache
 def _own_code() -> str:
-    sources = sorted(Path(__file__).parent.rglob("*.py"))
+    sources = sorted(path for path in Path(__file__).parent.rglob("*.*") if path.suffix in (".py", ".cu", ".html"))
     return xxhash.xxh3_128_hexdigest(b"".join(path.read_bytes() for path in sources))
 
 
@@ -63,6 +61,12 @@ class Entry:
 class Store:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
+
+    @classmethod
+    def at(cls, folder: str | None) -> "Store":
+        """In `folder`, or else in $TRTBUILD_CACHE_DIR, or else in the user's cache folder."""
+        default = os.environ.get("TRTBUILD_CACHE_DIR") or platformdirs.user_cache_dir("trtbuild")
+        return cls(Path(folder or default).absolute())
 
     def _path(self, stage: str, key: str) -> Path:
         return self.folder / "stages" / stage / key
@@ -88,7 +92,7 @@ class Store:
     def put(self, stage: str, key: str, kind: type[T], value: T) -> None:
         files.write_atomically(self._path(stage, key), packing.pack(value, kind))
 
-    def lock(self, key: str) -> AbstractContextManager[Any]:
+    def lock(self, key: str) -> "BaseFileLock":
         """Excludes other threads and processes. The system frees it when its holder dies."""
         from filelock import FileLock
 

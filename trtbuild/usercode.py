@@ -43,6 +43,9 @@ class UserCode:
             "Put it beside the recipe, or add its folder to python_path."
         )
 
+    def exists(self, target: str) -> bool:
+        return _find(target.partition(":")[0], [*self.folders, *sys.path]) is not None
+
     def digests_of_file(self, source: Path, module: str) -> dict[str, str]:
         found: dict[str, str] = {}
         waiting = [(module, source)]

@@ -10,6 +10,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from trtbuild.accuracy.classes import ClassScores
+
 _MOST_CHANNELS = 1 << 16
 _GROUP_RATIO = 8  # Channels whose spreads are further apart than this are judged apart.
 CEILING_DB = 150.0
@@ -113,7 +115,7 @@ class OutputComparison:
         self.not_finite = self.wrong_shapes = self.values = self.equal = 0
         self.is_float = True
         self.tops: list[tuple[float, float]] = []  # Each sample's largest value, in the truth and there in the build.
-        self.same_class: list[bool] = []
+        self.classes = ClassScores()
 
     def add(self, truth: np.ndarray, got: np.ndarray, batch: int) -> None:
         if truth.shape != got.shape:
@@ -136,14 +138,16 @@ class OutputComparison:
             self.spreads = [_Spread(truth), _Spread(got)]
             for axis in (None, *_axes(truth.shape)):
                 width = 1 if axis is None else truth.shape[axis]
-                self.sums[axis] = _Sums(*np.zeros((3, width)), np.full(width, np.inf), np.full(width, -np.inf))
+                self.sums[axis] = _Sums(
+                    np.zeros(width), np.zeros(width), np.zeros(width), np.full(width, np.inf), np.full(width, -np.inf)
+                )
         for spread, rows in zip(self.spreads, (truth, got), strict=True):
             spread.add(rows)
         self._add_sums(truth, got)
         flat_truth, flat_got = truth.reshape(len(truth), -1), got.reshape(len(got), -1)
         self.tops += zip(flat_truth.max(axis=1).tolist(), flat_got.max(axis=1).tolist(), strict=True)
         if flat_truth.shape[1] == truth.shape[1] > 1:
-            self.same_class += (flat_truth.argmax(axis=1) == flat_got.argmax(axis=1)).tolist()
+            self.classes.add(flat_truth, flat_got)
 
     def _add_sums(self, truth: np.ndarray, got: np.ndarray) -> None:
         squares, noise = np.square(truth, dtype=np.float64), np.square(got - truth, dtype=np.float64)

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, field
 
+WORST = 1e6  # The cost of a part that makes an output NaN.
+
 
 @dataclass(frozen=True)
 class PartError:

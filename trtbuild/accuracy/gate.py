@@ -12,6 +12,9 @@ from trtbuild.accuracy.comparison import Comparison, Group, OutputComparison, de
 GROUP_ALLOWANCE_DB = 6.0
 DEAD_CHANNEL_DB = 2.0
 LEAST_EQUAL = 0.95  # Of integer and boolean outputs.
+# Class scores within this much of the gate must also keep this share of top classes.
+CLASS_DOUBT_DB, LEAST_AGREEMENT = 12.0, 0.965
+LEADING_OFFSET_DB = 10.0  # The leading classes' SQNR is typically this much above the whole output's.
 LEAST_CONFIDENCE_KEPT = 0.85
 FEW_SAMPLES = 16
 
@@ -24,6 +27,7 @@ class OutputFigures:
     worst_group_sqnr_db: float | None = None
     agreement: float | None = None  # Percent of samples with the same top class, or of integers that are equal.
     agreement_interval: list[float] | None = None
+    leading_sqnr_db: float | None = None  # For class scores: over each sample's leading classes. The gate judges this.
 
 
 @dataclass(frozen=True)
@@ -65,8 +69,13 @@ def quality(comparison: Comparison) -> float:
     for output in comparison.outputs.values():
         if output.not_finite or output.wrong_shapes:
             return -math.inf
-        figures += [group.sqnr + allowance(group) for group in output.groups()]
+        groups = [group.sqnr + allowance(group) for group in output.groups()]
+        figures += [_leading_sqnr(output) - LEADING_OFFSET_DB] if output.classes.are_recognised else groups
     return min(figures)
+
+
+def _leading_sqnr(output: OutputComparison) -> float:
+    return decibels(output.classes.signal, output.classes.noise)
 
 
 def judge(comparison: Comparison, min_sqnr: float) -> Verdict:
@@ -91,7 +100,7 @@ def _figures(name: str, output: OutputComparison) -> OutputFigures:
     if not (groups := list(output.groups())):
         return OutputFigures(name)
     worst = min(groups[1:], key=lambda group: group.sqnr, default=None)
-    same, total = sum(output.same_class), len(output.same_class)
+    same, total = sum(output.classes.same), len(output.classes.same)
     return OutputFigures(
         name,
         round(groups[0].sqnr, 2),
@@ -99,6 +108,7 @@ def _figures(name: str, output: OutputComparison) -> OutputFigures:
         round(worst.sqnr, 2) if worst else None,
         round(100 * same / total, 2) if total else None,
         [round(100 * end, 1) for end in wilson(same, total)] if total else None,
+        round(_leading_sqnr(output), 2) if output.classes.are_recognised else None,
     )
 
 
@@ -114,6 +124,8 @@ def _faults(output: OutputComparison, min_sqnr: float) -> Iterator[str]:
         return
     if (kept := output.variation_kept()) < 0.1:
         yield f"is constant: it no longer varies with the input ({kept:.1%} of the float model's spread)"
+    elif output.classes.are_recognised:
+        yield from _class_faults(output, min_sqnr)
     elif low := [group for group in groups if group.sqnr + allowance(group) < min_sqnr]:
         worst = min(low, key=lambda group: group.sqnr + allowance(group))
         needed = min_sqnr - allowance(worst)
@@ -123,6 +135,18 @@ def _faults(output: OutputComparison, min_sqnr: float) -> Iterator[str]:
     truth, got = np.mean(output.tops, axis=0)
     if groups[0].is_probability and truth > 0.05 and got < LEAST_CONFIDENCE_KEPT * truth:
         yield f"has squeezed confidences: the top score averages {got:.2f}, and the float model's {truth:.2f}"
+
+
+def _class_faults(output: OutputComparison, min_sqnr: float) -> Iterator[str]:
+    sqnr, classes = _leading_sqnr(output), output.classes
+    agreement = min(classes.expected_agreement, wilson(sum(classes.same), len(classes.same))[1])
+    if sqnr < min_sqnr:
+        yield (
+            f"is {sqnr:.1f} dB from the float model's in its leading classes, "
+            f"and needs {min_sqnr:g} (validation.min_sqnr)"
+        )
+    elif sqnr < min_sqnr + CLASS_DOUBT_DB and agreement < LEAST_AGREEMENT:
+        yield f"would keep the float model's top class in only about {agreement:.0%} of samples ({sqnr:.1f} dB)"
 
 
 def _dead_channels(output: OutputComparison, groups: list[Group]) -> Iterator[str]:

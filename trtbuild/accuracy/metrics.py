@@ -111,14 +111,15 @@ def _is_among_best(scores: np.ndarray, label: int, rank: int) -> bool:
 
 def _overlaps(scores: np.ndarray, mask: np.ndarray) -> np.ndarray:
     """[intersection, union] for each class. One channel means a probability or a logit of the foreground."""
-    scores, mask = scores.reshape(-1, *scores.shape[-2:]), mask.reshape(mask.shape[-2:])
+    scores, mask = scores.reshape(-1, *scores.shape[-2:]), mask.reshape(-1, mask.shape[-1])
     if len(scores) > 1:
         classes, found = len(scores), scores.argmax(axis=0)
     elif scores.dtype.kind in "iu":
         classes, found = IGNORED, scores[0].clip(0, IGNORED - 1)
     else:
         classes, found = 2, (scores[0] > (0.5 if scores.min() >= 0 and scores.max() <= 1 else 0)).astype(int)
-    rows, columns = (np.arange(size) * have // size for size, have in zip(mask.shape, found.shape, strict=True))
+    rows, columns = (np.arange(len(mask)), np.arange(mask.shape[-1]))
+    rows, columns = rows * len(found) // len(rows), columns * found.shape[-1] // len(columns)
     counted = (mask >= 0) & (mask < classes)
     found, mask = found[np.ix_(rows, columns)][counted], mask[counted].astype(int)
     common = np.bincount(mask[found == mask], minlength=classes)

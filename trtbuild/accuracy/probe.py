@@ -12,7 +12,7 @@ import numpy as np
 
 from trtbuild import parallel, progress
 from trtbuild.accuracy.comparison import Group, as_rows, batch_of, decibels
-from trtbuild.accuracy.diagnosis import Diagnosis, PartError
+from trtbuild.accuracy.diagnosis import WORST, Diagnosis, PartError
 from trtbuild.accuracy.gate import allowance
 from trtbuild.graph.executor import Executor, Part, Values, advanced
 from trtbuild.graph.model import Graph
@@ -20,7 +20,6 @@ from trtbuild.graph.plugins import Reference
 from trtbuild.interface import Feed
 
 MOST_PARTS = 192  # Beyond this, neighbouring layers share a part.
-_WORST = 1e6  # The cost of a part that makes an output NaN.
 
 
 def part_starts(layers: Sequence[str]) -> list[str]:
@@ -65,14 +64,14 @@ def _cost(truth: Values, got: Values, groups: Mapping[str, list[Group]], batch: 
     total = 0.0
     for name, values in got.items():
         if values.shape != truth[name].shape:
-            return _WORST
+            return WORST
         if values.dtype.kind in "iub":
             total += float(np.mean(values != truth[name])) if values.size else 0.0
             continue
         with np.errstate(all="ignore"):
             error = as_rows(np.where(np.isfinite(truth[name]), values.astype(np.float32) - truth[name], 0), batch)
             total += sum(group.noise_in(error) / 10 ** (allowance(group) / 10) for group in groups[name])
-    return min(total, _WORST) if np.isfinite(total) else _WORST
+    return min(total, WORST) if np.isfinite(total) else WORST
 
 
 def _energies(truth: Values, got: Values) -> tuple[float, float]:

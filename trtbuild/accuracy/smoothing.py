@@ -33,6 +33,8 @@ STRENGTHS = (
 )
 WEIGHT_NOISE_LEFT = 0.4  # The share of nearest rounding's error that error-compensating rounding leaves.
 LEAST_GAIN_FOR_MUL = 1.26  # 1 dB.
+UNSEEN_CLIPPING = 32.0  # How many values an unseen sample is taken to clip, where it reaches past a channel's range.
+QUIET_FLOOR = 0.25  # Of the median channel's peak.
 _WEIGHT_ROWS = 128  # Output channels sampled to estimate weight noise.
 
 # f(x / s) = f(x) / s for each channel of their first input.
@@ -106,7 +108,7 @@ def _trailing(layer: Layer) -> int:
 def _family(network: Network, start: Layer, fixed: Collection[str]) -> _Family | None:
     """Follow the layer's input through ops that commute with scaling. None if it reaches one that does not."""
     graph, family = network.graph, _Family([])
-    waiting, placed = [(start.activation, _trailing(start))], {}
+    waiting, placed = [(start.activation, _trailing(start))], dict[str, int]()
     while waiting:
         tensor, trailing = waiting.pop()
         if tensor in placed:
@@ -195,12 +197,12 @@ class _Reader:
         self.signal = max(float(self.energy @ self.power), 1e-300)
 
     def noise(self, factors: np.ndarray, unseen_factors: np.ndarray) -> float:
-        """`unseen_factors` are what the same rule gives without each channel's largest sample, which stands for new data."""
+        """`unseen_factors` come from the same rule without each channel's largest sample, which stands for new data."""
         seen, groups = self.seen, self.layer.groups
         step = (seen.peaks / factors).max() / 127 * factors
         rounding = np.minimum(step**2 / 12, self.power)
         reach = (seen.runners_up / unseen_factors).max() * unseen_factors
-        clipping = np.maximum(seen.peaks - reach, 0) ** 2 * 8 / max(seen.count, 1)
+        clipping = np.maximum(seen.peaks - reach, 0) ** 2 * UNSEEN_CLIPPING / max(seen.count, 1)
         weight_steps = (self.peaks * factors.reshape(groups, 1, -1)).max(axis=2).astype(np.float64) / 127
         input_power = (self.power / factors**2).reshape(groups, -1).sum(axis=1) * self.layer.taps
         weight_noise = (weight_steps**2).sum(axis=1) @ input_power / 12 / self.rows_sampled
@@ -213,7 +215,7 @@ def _best_factors(readers: Sequence[_Reader]) -> tuple[np.ndarray, float]:
     def envelope(rows: list[np.ndarray]) -> np.ndarray:
         joint = np.max([row / max(row.max(), 1e-30) for row in rows], axis=0).astype(np.float64)
         # A channel that was dead or nearly so in calibration may wake up later, and must not be blown up.
-        return np.maximum(joint, np.median(joint[joint > 0]) / 8) if joint.any() else joint + 1
+        return np.maximum(joint, np.median(joint[joint > 0]) * QUIET_FLOOR) if joint.any() else joint + 1
 
     peaks, runners_up = envelope([r.seen.peaks for r in readers]), envelope([r.seen.runners_up for r in readers])
     weight_peaks = envelope([reader.peaks.max(axis=1).reshape(-1) for reader in readers])

@@ -138,17 +138,11 @@ def _observe(
     return statistics.merge(watch, parallel.ordered_map(observe, range(len(samples)), workers, "Smoothing channels"))
 
 
-def multiplied_weight(graph: Graph, layer: Layer, multiplier: np.ndarray | None) -> np.ndarray:
-    """The layer's weight for an input that has been through `multiplier`."""
-    weight = graph.array(layer.weight)
-    return weight if multiplier is None else weight / layer.along_inputs(multiplier.reshape(-1))
-
-
 def _tune_layer(
     graph: Graph, layer: Layer, multiplier: np.ndarray | None, rows: np.ndarray, step: float
 ) -> tuple[Tuned, np.ndarray]:
     """The tuned layer, and the further shift of its bias that makes up for rounding its input to `step`."""
-    weight = multiplied_weight(graph, layer, multiplier)
+    weight = weights.multiplied(graph, layer, multiplier)
     scales = weights.channel_scales(layer, weight, "int8")
     steps = layer.as_matrix(weight / layer.along_outputs(scales))
     site = _bias_site(graph, layer)

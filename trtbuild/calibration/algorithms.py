@@ -15,7 +15,8 @@ LEVELS = 128
 ENTROPY_BINS = 2048
 ENTROPY_STEP = 8  # Bins between candidates.
 ENTROPY_KEEPS = 99.9  # Percent. Divergence can favour clipping a whole mode away, so candidates start here.
-CLIPPING_WEIGHT = 8.0  # Clipping errors share a sign and cluster, so later layers do not average them out.
+HEADROOM = 1.1  # For samples that calibration did not see.
+CLIPPING_WEIGHT = 256.0  # Clipping errors share a sign and cluster, so later layers do not average them out.
 LEAST_RANGE = 1e-9
 
 
@@ -43,7 +44,7 @@ def mse(histogram: Histogram, _: Algorithm, clipping_weight: float = 1.0) -> flo
 
 
 def auto(histogram: Histogram, algorithm: Algorithm) -> float:
-    return mse(histogram, algorithm, CLIPPING_WEIGHT)
+    return HEADROOM * mse(histogram, algorithm, CLIPPING_WEIGHT)
 
 
 def even_bins(histogram: Histogram) -> np.ndarray:

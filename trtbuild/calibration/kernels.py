@@ -5,9 +5,8 @@ import numpy as np
 
 _MAGNITUDE = 0x7FFFFFFF
 _INFINITY = 0x7F800000
-WINDOW = 24 * 128  # Bins counted below a tensor's largest: 24 octaves. Smaller values count as zero.
 _LANES = 4  # Neighbours often share a bin, and would wait for each other's increment in one histogram.
-_STRIDE = WINDOW + 24
+_STRIDE = 3096  # At least the number of bins, and no power of two, so that lanes do not collide in the cache.
 
 
 @numba.njit(nogil=True, cache=True)
@@ -17,7 +16,7 @@ def peak_bits(bits: np.ndarray) -> int:
     for index in range(bits.size):
         magnitude = np.uint32(bits[index] & np.uint32(_MAGNITUDE))
         top = max(top, magnitude if magnitude < np.uint32(_INFINITY) else np.uint32(0))
-    return top
+    return int(top)
 
 
 @numba.njit(nogil=True, cache=True, fastmath={"reassoc", "contract"})
@@ -45,7 +44,7 @@ def channel_moments(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 @numba.njit(nogil=True, cache=True)
-def count_bins(bits: np.ndarray, floor: int) -> np.ndarray:
+def count_bins(bits: np.ndarray, floor: int, bins: int) -> np.ndarray:
     """Counts of the top 16 bits of each magnitude, less `floor`. Index 0 holds all at or below `floor`."""
     lanes = np.zeros(_LANES * _STRIDE, np.uint32)
     block = np.empty(2048, np.uint16)
@@ -61,7 +60,7 @@ def count_bins(bits: np.ndarray, floor: int) -> np.ndarray:
                 lanes[np.uint64(block[index * _LANES + lane]) + np.uint64(lane * _STRIDE)] += 1
         for index in range(whole * _LANES, chunk.size):
             lanes[block[index]] += 1
-    counts = np.zeros(WINDOW + 1, np.uint32)
+    counts = np.zeros(bins, np.uint32)
     for lane in range(_LANES):
         for index in range(counts.size):
             counts[index] += lanes[lane * _STRIDE + index]

@@ -25,6 +25,28 @@ def stem(name: str) -> str:
     return _GENERATED.sub("", name, count=1)
 
 
+def pair_names(
+    tensors: Collection[str], entries: Collection[str], explicit: Mapping[str, str]
+) -> tuple[dict[str, str], dict[str, list[str]]]:
+    """Each tensor's entry, and for the tensors that could have several, those."""
+    pairs = {name: name for name in tensors if name in entries} | dict(explicit)
+    taken = set(pairs.values())
+    ours_by_stem, theirs_by_stem = defaultdict(list), defaultdict(list)
+    for name in tensors:
+        if name not in pairs:
+            ours_by_stem[stem(name)].append(name)
+    for name in entries:
+        if name not in taken:
+            theirs_by_stem[stem(name)].append(name)
+    ambiguous: dict[str, list[str]] = {}
+    for key, names in ours_by_stem.items():
+        if len(names) == 1 and len(theirs_by_stem[key]) == 1:
+            pairs[names[0]] = theirs_by_stem[key][0]
+        elif theirs_by_stem[key]:
+            ambiguous |= dict.fromkeys(names, theirs_by_stem[key])
+    return pairs, ambiguous
+
+
 def match(table: Table, tensors: Collection[str], explicit: Mapping[str, str]) -> Match:
     """Match by `explicit`, by exact name, and across generated suffixes where one pairing alone is possible."""
     for ours, theirs in explicit.items():
@@ -33,25 +55,12 @@ def match(table: Table, tensors: Collection[str], explicit: Mapping[str, str]) -
                 raise InputError(f"calibration.table_names: the {owner} has no tensor {name!r}.{nearest(name, known)}")
     if foreign := [name for name in table.scales if name.endswith(SMOOTHED) and name not in tensors]:
         raise InputError(
-            f"calibration.table was written for a graph whose channels recovery had rescaled (it names {foreign[0]!r}), "
+            "calibration.table was written for a graph whose channels recovery "
+            f"had rescaled (it names {foreign[0]!r}), "
             "so its scales are wrong for this model. Use it with the graph that `trtbuild export` writes, rebuild from "
             "that build's lock, or write a table for the source model with recovery.enabled=false."
         )
-    pairs = {name: name for name in tensors if name in table.scales} | dict(explicit)
-    taken = set(pairs.values())
-    ours_by_stem, theirs_by_stem = defaultdict(list), defaultdict(list)
-    for name in tensors:
-        if name not in pairs:
-            ours_by_stem[stem(name)].append(name)
-    for name in table.scales:
-        if name not in taken:
-            theirs_by_stem[stem(name)].append(name)
-    ambiguous = {}
-    for key, names in ours_by_stem.items():
-        if len(names) == 1 and len(theirs_by_stem[key]) == 1:
-            pairs[names[0]] = theirs_by_stem[key][0]
-        elif theirs_by_stem[key]:
-            ambiguous |= dict.fromkeys(names, theirs_by_stem[key])
+    pairs, ambiguous = pair_names(tensors, table.scales, explicit)
     usable, taken = table.usable, set(pairs.values())
     return Match(
         scales={ours: usable[theirs] for ours, theirs in pairs.items() if theirs in usable},

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from trtbuild.calibration import kernels
-from trtbuild.calibration.statistics import Observation, Watch
+from trtbuild.calibration.statistics import WINDOW, Observation, Watch, trimmed
 from trtbuild.errors import InputError
 
 
@@ -35,12 +35,6 @@ def not_finite(tensor: str, sample: str) -> InputError:
     )
 
 
-def trimmed(counts: np.ndarray, floor: int) -> tuple[int, np.ndarray]:
-    """The first occupied bin above `floor`, and the counts from there to the last."""
-    occupied = np.flatnonzero(counts[1:]) + 1
-    return (floor + int(occupied[0]), counts[occupied[0] : occupied[-1] + 1]) if occupied.size else (0, counts[:0])
-
-
 class Recorder:
     """An executor's observer for one sample."""
 
@@ -49,7 +43,7 @@ class Recorder:
         self.seen: dict[str, Reduced] = {}
 
     def __call__(self, name: str, tensor: np.ndarray) -> None:
-        values = np.require(tensor, np.float32, "CW")  # One array type, so that each kernel is compiled once.
+        values = np.require(tensor, np.float32, ["C", "W"])  # One array type, so that each kernel is compiled once.
         bits = values.reshape(-1).view(np.uint32)
         if name not in self.watch.histograms:
             self.seen[name] = Reduced(_as_float(kernels.peak_bits(bits)), values.shape)
@@ -59,8 +53,8 @@ class Recorder:
         top = int(peaks.max(initial=0))
         if not math.isfinite(peak := _as_float(top)):
             raise not_finite(name, self.sample)
-        floor = max((top >> 16) - kernels.WINDOW, 0)
-        first, counts = trimmed(kernels.count_bins(bits, floor), floor)
+        floor = max((top >> 16) - WINDOW, 0)
+        first, counts = trimmed(kernels.count_bins(bits, floor, WINDOW + 1), floor)
         moments = None if axis is None else np.stack([peaks.view(np.float32), squares])
         self.seen[name] = Reduced(peak, values.shape, first, counts, moments)
 

@@ -9,6 +9,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
+WINDOW = 24 * 128  # Bins counted below a tensor's largest: 24 octaves. Smaller values count as zero.
+
+
+def trimmed(counts: np.ndarray, floor: int) -> tuple[int, np.ndarray]:
+    """The first occupied bin above `floor`, and the counts from there to the last."""
+    occupied = np.flatnonzero(counts[1:]) + 1
+    return (floor + int(occupied[0]), counts[occupied[0] : occupied[-1] + 1]) if occupied.size else (0, counts[:0])
+
 
 @dataclass(frozen=True)
 class Histogram:

@@ -88,6 +88,7 @@ def main(words: Sequence[str] | None = None) -> int:
     # Overrides may stand on both sides of an option, as in `a=1,2 -m b=3`.
     if rest and (not hasattr(arguments, "overrides") or any(word.startswith("-") for word in rest)):
         top.error(f"unrecognized arguments: {' '.join(rest)}")
+    arguments.parser = top
     arguments.overrides = [*getattr(arguments, "overrides", []), *rest]
 
     from trtbuild.cli import terminal, verbs

@@ -159,7 +159,7 @@ def read_file(path: Path, key: str) -> np.ndarray:
 
 def from_callable(calls: Iterable[Any], name: str, most: int) -> Source:
     """Each item is one whole call of the model: a mapping by input name, or one array."""
-    spool, stored = _Spool(), []
+    spool, stored = _Spool(), list[dict[str, _Rows]]()
     for call in itertools.islice(calls, most):
         row = {}
         for key, value in (call if isinstance(call, Mapping) else {FILE: call}).items():

@@ -24,14 +24,13 @@ Rows = list[tuple[int, dict[str, Any]]]  # Each with its line number.
 
 def folder(root: Path, wants_images: bool) -> Source:
     """Every image, or else every NumPy file, at any depth. Only names are read."""
-    images, others, stray = [], [], []
-    for name in _walk(str(root), "", {root.resolve()}):
-        lower = name.lower()
-        (images if lower.endswith(IMAGE_SUFFIXES) else others if lower.endswith(ARRAY_SUFFIXES) else stray).append(name)
-    names, unused = (images, others) if images and (wants_images or not others) else (others, images)
+    found = list(_walk(str(root), "", {root.resolve()}))
+    images = [name for name in found if name.lower().endswith(IMAGE_SUFFIXES)]
+    others = [name for name in found if name.lower().endswith(ARRAY_SUFFIXES)]
+    names = images if images and (wants_images or not others) else others
     if not names:
         raise InputError(f"{root} holds no images ({', '.join(IMAGE_SUFFIXES)}) and no .npz files. Check the path.")
-    stray += unused
+    stray = list(set(found).difference(names)) if len(names) < len(found) else []
     notes = [f"Passed over {len(stray):,} files of {root.name} that are not samples: {listed(sorted(stray), 3)}."]
     columns = _columns_of(root / min(names))
 
@@ -69,7 +68,8 @@ def file_list(path: Path) -> Source:
         if not line.lstrip().startswith("#"):
             if (entry := _PATH_AND_LABEL.fullmatch(line.strip())) is None:
                 raise InputError(
-                    f"{path}, line {number}: {line.strip()[:60]!r} does not name an image or NumPy file. A list has one "
+                    f"{path}, line {number}: {line.strip()[:60]!r} does not name an image or NumPy file. "
+                    "A list has one "
                     "path a line. Name a table with a header .csv or .tsv, and set `tokenizer` for a file of sentences."
                 )
             rows.append((number, {FILE: entry[1], LABEL: entry[2]}))
@@ -99,7 +99,7 @@ def delimited(path: Path) -> Source:
     first = next((line for line in text.split("\n") if line.strip() and not line.startswith("#")), "")
     separator = max("\t" + _SEPARATORS if path.suffix.lower() == ".tsv" else _SEPARATORS, key=first.count)
     # Tab-separated text is usually written without quoting, so there a lone quote must not swallow the next lines.
-    quoting = csv.QUOTE_NONE if separator == "\t" else csv.QUOTE_MINIMAL
+    quoting: Any = csv.QUOTE_NONE if separator == "\t" else csv.QUOTE_MINIMAL
     reader = csv.reader(io.StringIO(text), delimiter=separator, quoting=quoting, skipinitialspace=True, strict=True)
     header: list[str] = []
     rows: Rows = []
@@ -113,7 +113,8 @@ def delimited(path: Path) -> Source:
             elif any(cells[len(header) :]):
                 raise InputError(
                     f"{path}, line {reader.line_num} has {len(cells)} cells, but the header {first.strip()[:60]!r} has "
-                    f"{len(header)}. The first line must name the columns, and a cell that holds {separator!r} needs quotes."
+                    f"{len(header)}. The first line must name the columns, and a cell "
+                    f"that holds {separator!r} needs quotes."
                 )
             else:
                 rows.append((reader.line_num, dict(zip(header, cells, strict=False))))

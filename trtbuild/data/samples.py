@@ -58,8 +58,8 @@ class SampleSet:
 
 @dataclass(frozen=True)
 class Data:
-    calibration: SampleSet = SampleSet()  # noqa: RUF009
-    validation: SampleSet = SampleSet()  # noqa: RUF009
+    calibration: SampleSet = SampleSet()
+    validation: SampleSet = SampleSet()
     notes: list[str] = field(default_factory=list)
 
 

@@ -152,7 +152,7 @@ def captured(node: NodeProto) -> list[str]:
     """The outer tensors that the node's subgraphs read."""
     outer: list[str] = []
     for body in subgraphs(node):
-        local = {each.name for each in (*body.input, *body.initializer)}  # type: ignore[attr-defined]
+        local = {each.name for each in (*body.input, *body.initializer)}
         local.update(name for inner in body.node for name in inner.output)
         used = [*(name for inner in body.node for name in reads(inner)), *(output.name for output in body.output)]
         outer += [name for name in used if name not in local]

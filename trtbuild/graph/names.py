@@ -30,7 +30,7 @@ def names_in(nodes: Iterable[NodeProto]) -> set[str]:
     for node in all_nodes(nodes):
         names.update(node.input, node.output, [node.name])
         for body in subgraphs(node):
-            names.update(each.name for each in (*body.input, *body.initializer))  # type: ignore[attr-defined]
+            names.update(each.name for each in (*body.input, *body.initializer))
     return names
 
 
@@ -54,7 +54,7 @@ def rename_tensors(nodes: Iterable[NodeProto], new: Mapping[str, str]) -> None:
         node.output[:] = [new.get(name, name) for name in node.output]
         for body in subgraphs(node):
             for each in (*body.input, *body.output, *body.initializer, *body.value_info):
-                each.name = new.get(each.name, each.name)  # type: ignore[attr-defined]
+                each.name = new.get(each.name, each.name)
 
 
 def name_additions(nodes: Sequence[NodeProto], before: Sequence[NodeProto], known: set[str]) -> None:

@@ -44,7 +44,7 @@ def efficient_nms(
     **_: Any,
 ) -> Detections:
     boxes = boxes.reshape(*boxes.shape[:2], -1, 4)
-    scores = scores.reshape(scores.shape[:3])
+    scores = scores[..., 0] if scores.ndim == 4 else scores
     if anchors is not None:
         anchors = anchors.reshape(-1, boxes.shape[1], 1, 4)
         if box_coding:
@@ -53,7 +53,7 @@ def efficient_nms(
         else:
             boxes = boxes + anchors
     scores = 1 / (1 + np.exp(-scores)) if score_activation else scores
-    eligible = (scores >= score_threshold) & (np.arange(scores.shape[2]) != background_class)
+    eligible = (scores >= score_threshold) & (np.arange(scores.shape[-1]) != background_class)
     boxes = corners(boxes) if box_coding else boxes
     return _detect(
         boxes, scores, eligible, iou_threshold, max_output_boxes, _EFFICIENT_CANDIDATES, bool(class_agnostic)
@@ -63,10 +63,10 @@ def efficient_nms(
 def batched_nms(boxes: np.ndarray, scores: np.ndarray, **fields: Any) -> Detections:
     """`fields` are the plugin's own: topK, keepTopK, scoreThreshold, iouThreshold and so on."""
     boxes = boxes.reshape(*boxes.shape[:2], -1, 4)
-    scores = scores.reshape(scores.shape[:3])
+    scores = scores[..., 0] if scores.ndim == 4 else scores
     rank = np.argsort(np.argsort(-scores, axis=1, kind="stable"), axis=1)
     eligible = (scores > fields["scoreThreshold"]) & (rank < fields["topK"])
-    eligible &= np.arange(scores.shape[2]) != fields.get("backgroundLabelId", -1)
+    eligible &= np.arange(scores.shape[-1]) != fields.get("backgroundLabelId", -1)
     edge = 0.0 if fields.get("isNormalized", 1) or not fields.get("caffeSemantics", 1) else 1.0
     counts, found, best, classes = _detect(
         boxes, scores, eligible, fields["iouThreshold"], fields["keepTopK"], scores[0].size, False, edge

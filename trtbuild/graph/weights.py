@@ -33,6 +33,12 @@ def nearest_codes(layer: Layer, weight: np.ndarray, scales: np.ndarray, precisio
     return steps.clip(-LARGEST[precision], LARGEST[precision], out=steps).astype(DTYPES[precision])
 
 
+def multiplied(graph: Graph, layer: Layer, multiplier: np.ndarray | None) -> np.ndarray:
+    """The layer's weight for an input that has been through `multiplier`."""
+    weight = graph.array(layer.weight)
+    return weight if multiplier is None else weight / layer.along_inputs(multiplier.reshape(-1))
+
+
 def rescaled(graph: Graph, rescales: Sequence[Rescale]) -> Graph:
     """Apply folded smoothing. Each changed weight is a new one, so other readers of the old are not affected."""
     if not rescales:

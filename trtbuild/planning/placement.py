@@ -67,7 +67,7 @@ def default_inputs(network: Network, precision: str) -> dict[str, list[int]]:
     """Each node that `precision.default` quantizes, with its inputs that get a pair."""
     if network.carries_qdq:
         return {}
-    chosen = {}
+    chosen: dict[str, list[int]] = {}
     for node in network.graph.nodes:
         layer = network.layers.get(node.name)
         # The output channels of a grouped ConvTranspose share scales, which some TensorRT versions refuse.

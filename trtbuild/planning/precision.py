@@ -74,14 +74,14 @@ class Assigner:
                 island.update(dict.fromkeys(node.output, False))
         for name, (precision, reason) in demotions.items():
             if choices[name].precision == precision and not choices[name].pinned:
-                choices[name] = Choice(precision, reason)
+                choices[name] = Choice(precision, reason, required=True)
         return choices
 
     def _fixed(self, node: NodeProto, demotions: Demotions) -> Choice | None:
         if precision := placement.source_precision(self.network, node):
             return Choice(precision, "quantized in the source model", pinned=True)
         if node.name in self.pins.precisions:
-            return Choice(*self.pins.precisions[node.name], pinned=True)
+            return Choice(*self.pins.precisions[node.name], pinned=True, required=True)
         if node.op_type in (Q, DQ):
             return Choice("fp32", "the source model's own Q/DQ", pinned=True)
         if is_custom(node):
@@ -113,5 +113,5 @@ class Assigner:
         if (self.ranges is None and is_fallback) or node.name in network.unrunnable:
             return Choice("fp32", f"its range was not measured, so {precision} may not be safe")
         if node.name in self._unsafe:
-            return Choice("fp32", self._unsafe[node.name])
+            return Choice("fp32", self._unsafe[node.name], required=True)
         return Choice(precision, key)

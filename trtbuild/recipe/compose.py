@@ -3,7 +3,6 @@
 import copy
 import json
 import re
-import typing
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import lru_cache
@@ -21,11 +20,11 @@ from hydra.errors import HydraException
 from hydra.types import RunMode
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
-from pydantic import BaseModel, ValidationError
 
-from trtbuild.errors import InputError, nearest, raise_all
+from trtbuild.errors import InputError
 from trtbuild.recipe import paths, source, yamlfile
-from trtbuild.recipe.schema import Recipe
+from trtbuild.recipe.schema import LOCAL_KEYS, Recipe
+from trtbuild.recipe.validate import salvaged, validated
 
 _KEYWORDS = ("true", "false", "null", "inf", "nan")
 
@@ -77,6 +76,10 @@ def _spelled(value: Any) -> str:
     )
 
 
+def _is_mapping(override: Override) -> bool:
+    return isinstance(override.value(), dict)
+
+
 class Composer:
     """Composes one recipe file under any overrides.
 
@@ -106,23 +109,34 @@ class Composer:
 
     def chooses_group(self, override: Override) -> bool:
         key = override.key_or_group
-        is_group = "." not in key and any((self.file.parent / key).glob("*.yaml")) and not override.is_dict()
-        return key.startswith(("hydra/", "hydra.")) or (key in source.GROUPS and not override.is_dict()) or is_group
+        is_group = "." not in key and any((self.file.parent / key).glob("*.yaml")) and not _is_mapping(override)
+        return key.startswith(("hydra/", "hydra.")) or (key in source.GROUPS and not _is_mapping(override)) or is_group
 
     def for_hydra(self, word: str) -> str:
         """The override as Hydra itself must get it."""
         override = parse_override(word)
-        if override.key_or_group in source.GROUPS and not override.is_sweep_override() and not override.is_dict():
+        if override.key_or_group in source.GROUPS and not override.is_sweep_override() and not _is_mapping(override):
             group = override.key_or_group
             return f"{group}={source.choose(group, str(override.value()), self.file.parent)}"
         return word if self.chooses_group(override) or override.is_delete() else "++" + word.lstrip("+")
 
     def recipe(self, overrides: Sequence[str] = ()) -> Recipe:
+        return validated(Recipe, self._content(overrides), self.file)
+
+    def salvaged(self, overrides: Sequence[str]) -> tuple[Recipe | None, list[str]]:
+        return salvaged(Recipe, self._content(overrides), self.file)
+
+    def local_settings(self, overrides: Sequence[str]) -> dict[str, Any]:
+        """What a sweep needs before it has a job: the recipe may be whole only with the values that are swept."""
+        return {key: value for key, value in self._content(overrides).items() if key in ("name", *LOCAL_KEYS)}
+
+    def _content(self, overrides: Sequence[str]) -> dict[str, Any]:
         parsed = [parse_override(word) for word in overrides]
         for override in parsed:
             if override.is_sweep_override():
                 raise InputError(
-                    f"{override.input_line!r} names several values. Add -m to sweep over them, or write a list as [1,2]."
+                    f"{override.input_line!r} names several values. Add -m to sweep over them, "
+                    "or write a list as [1,2]."
                 )
         with hydra_errors_explained(self.file):
             groups = tuple(self.for_hydra(str(each.input_line)) for each in parsed if self.chooses_group(each))
@@ -130,11 +144,11 @@ class Composer:
             for override in parsed:
                 if not self.chooses_group(override):
                     _apply(override, content, self.cwd)
-            if "${" in repr(content) or "???" in repr(content):
+            if "${" in repr(content):
                 content.setdefault("name", paths.literal(self.file.stem))
-                content = OmegaConf.to_container(OmegaConf.create(content), resolve=True, throw_on_missing=True)  # type: ignore[assignment]
+                content = OmegaConf.to_container(OmegaConf.create(content), resolve=True)  # type: ignore[assignment]
         content = _without_empty_sections(paths.settled({"name": self.file.stem, **content}))
-        return validated(Recipe, _with_presets(content, self.file.parent), self.file)
+        return _with_presets(content, self.file.parent)
 
     def _compose(self, groups: tuple[str, ...]) -> dict[str, Any]:
         if groups not in self._composed:
@@ -156,7 +170,7 @@ def _apply(override: Override, content: dict[str, Any], cwd: Path) -> None:
             if isinstance(node, dict) and node.get(key) is None:
                 node[key] = {}
             node = node[int(key) if isinstance(node, list) else key]
-        place = int(last) if isinstance(node, list) else last
+        place: Any = int(last) if isinstance(node, list) else last
         if override.is_delete():
             del node[place]
         else:
@@ -187,45 +201,3 @@ def _with_presets(content: dict[str, Any], folder: Path) -> dict[str, Any]:
             file = source.options_of("image", folder)[source.choose("image", str(preset), folder)]
             entry["image"] = {**yamlfile.read(file), **image}
     return content
-
-
-M = typing.TypeVar("M", bound=BaseModel)
-
-
-def validated(kind: type[M], content: dict[str, Any], file: Path) -> M:
-    """`content` as a `kind`, or one error that lists every faulty key."""
-    try:
-        return kind.model_validate(content)
-    except ValidationError as error:
-        faults = []
-        for fault in error.errors():
-            where = fault["loc"]
-            if fault["type"] == "extra_forbidden":
-                text = f"unknown key.{nearest(str(where[-1]), _keys_at(kind, where[:-1]))}"
-            elif fault["type"] == "missing":
-                text = "this key has no default: give it a value."
-            elif fault["type"] == "value_error":
-                text = fault["msg"].removeprefix("Value error, ") + "."
-            else:
-                text = f"{fault['msg']}, not {repr(fault['input'])[:80]}."
-            faults.append(f"{file}: {'.'.join(map(str, where))}: {text}")
-        raise_all(faults)
-        raise
-
-
-def section_in(annotation: Any) -> type[BaseModel] | None:
-    """The section that a field holds, directly or in a list or mapping."""
-    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
-        return annotation
-    return next(filter(None, map(section_in, typing.get_args(annotation))), None)
-
-
-def _keys_at(kind: type[BaseModel], where: Sequence[str | int]) -> list[str]:
-    is_name = False  # Whether this step is a name that the user chose, as under `inputs`.
-    for step in where:
-        if not is_name and isinstance(step, str) and step in kind.model_fields:
-            annotation = kind.model_fields[step].annotation
-            kind, is_name = section_in(annotation) or kind, typing.get_origin(annotation) is dict
-        else:
-            is_name = False
-    return list(kind.model_fields)

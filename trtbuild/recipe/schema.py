@@ -43,7 +43,7 @@ PATH_KEYS = (
     "cache_dir",
 )
 # Keys that say where and how fast to work, and never change what is built.
-LOCAL_KEYS = {"output_dir", "cache_dir", "workers"}
+LOCAL_KEYS = {"output_dir", "cache_dir", "workers", "sweep"}
 
 
 class Section(BaseModel):
@@ -240,7 +240,7 @@ class Validation(Section):
     enabled: bool = about("Compare the build with the source model.", True)
     data: str | None = about("Default: samples of `calibration.data` that calibration does not see.", None)
     samples: PositiveInt | None = about("At most this many. Default: 128 held out, or 1000 of `data`.", None)
-    min_sqnr: Finite = about("The least signal-to-noise ratio of each output, in dB.", 16.0)
+    min_sqnr: Finite = about("The least signal-to-noise ratio of each output, in dB.", 15.0)
     metric: Annotated[str | None, Field(pattern=r"^(top1|top5|map|miou|[A-Za-z_][\w.]*:\w+)$")] = about(
         "`top1`, `top5`, `map`, `miou` or `module:function`. Needs labels.", None
     )
@@ -272,6 +272,10 @@ class Target(Section):
     measure: bool = about("Measure latency where a GPU can run the engine.", True)
 
 
+class Sweep(Section):
+    objective: Literal["accuracy", "latency"] = about("What a sweeper such as Optuna's optimises.", "accuracy")
+
+
 class Recipe(Section):
     name: str = about("Default: the file's stem.", pattern=r"^[^/\\]*[^/\\.][^/\\]*$")
     seed: int = about("Chooses the calibration samples.", 0, ge=0)
@@ -285,6 +289,7 @@ class Recipe(Section):
     validation: Validation = section("The gate.", Validation)
     recovery: Recovery = section("What is done to pass the gate.", Recovery)
     target: Target = section("A name, which chooses a file of `conf/target/`.", Target)
+    sweep: Sweep = section("For `-m`.", Sweep)
     python_path: list[str] = section("Where `module:function` is looked for. Default: the recipe's folder.", list)
     workers: PositiveInt | None = about("Default: the cores that this process may use. Never changes a result.", None)
     output_dir: str | None = about("Default: `outputs/<name>`.", None)

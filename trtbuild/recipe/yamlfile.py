@@ -43,6 +43,13 @@ class _Dumper(getattr(yaml, "CSafeDumper", yaml.SafeDumper)):  # type: ignore[mi
     def ignore_aliases(self, data: Any) -> bool:
         return True
 
+    def represent_list(self, data: list[Any]) -> yaml.Node:
+        is_flat = not any(isinstance(item, list | dict) for item in data)
+        return self.represent_sequence("tag:yaml.org,2002:seq", data, flow_style=is_flat or None)
+
+
+_Dumper.add_representer(list, _Dumper.represent_list)
+
 
 def read(path: Path, max_nodes: int = MAX_NODES) -> dict[str, Any]:
     text = files.read_text(path)
@@ -60,8 +67,11 @@ def read(path: Path, max_nodes: int = MAX_NODES) -> dict[str, Any]:
     return content or {}
 
 
-def dump(content: Any) -> str:
-    return yaml.dump(content, Dumper=_Dumper, sort_keys=False, allow_unicode=True, default_flow_style=None, width=200)
+def dump(content: Any, flow: bool = False) -> str:
+    """Lists of plain values take one line, and all else one line for each entry. With `flow`, one line in all."""
+    return yaml.dump(
+        content, Dumper=_Dumper, sort_keys=False, allow_unicode=True, default_flow_style=flow, width=1 << 20
+    )
 
 
 def _check_size(text: str, path: Path, max_nodes: int) -> None:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from trtbuild import progress
 from trtbuild.accuracy.diagnosis import Diagnosis
 from trtbuild.accuracy.gate import Verdict
+from trtbuild.calibration.statistics import Statistics
 from trtbuild.errors import listed
 from trtbuild.plan import Choice
 from trtbuild.resolver.calibration import CalibrationStages
@@ -102,6 +103,18 @@ class Candidate:
         tuned = {name: each for name, each in planned.plan.tuned.items() if name not in floated}
         trial = dataclasses.replace(planned, plan=dataclasses.replace(planned.plan, layers=layers, tuned=tuned))
         return writing.write(self.model.network, trial, self.recipe.calibration.table_header).files
+
+    def half_twin(self) -> Mapping[str, File]:
+        """The graph with nothing quantized, to time this one against."""
+        from trtbuild.planning.precision import FUSED
+
+        layers = self.planned.value.plan.layers
+        return self.files_without(
+            {name for name, each in layers.items() if each.quantized or each.reason == FUSED}, "fp16"
+        )
+
+    def measured(self) -> Statistics | None:
+        return self.calibration.measured()
 
     @cached_property
     def verdict(self) -> Verdict:

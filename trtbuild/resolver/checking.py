@@ -73,6 +73,12 @@ class Checker:
             self.context.workers,
         )
 
+    def check_scale(self) -> None:
+        from trtbuild.accuracy import sanity
+
+        for samples in (self.data.calibration, self.data.validation) if self.recipe.validation.check_data else ():
+            sanity.check_scale(self.model.network, samples, self.model.references)
+
     def check_data(self) -> None:
         """Refuse, before any long work, data on the wrong scale and labels that the float model cannot match."""
         settings = self.recipe.validation
@@ -81,11 +87,9 @@ class Checker:
             return
 
         def compute() -> bool:
-            from trtbuild.accuracy import metrics, sanity
+            from trtbuild.accuracy import metrics
 
-            if settings.check_data:
-                for each in (self.data.calibration, self.data.validation):
-                    sanity.check_scale(self.model.network, each, self.model.references)
+            self.check_scale()
             if settings.check_data and self._metric and self._metric.chance:
                 truths = [self.judge(self.data.validation).truth(sample) for sample in self.data.validation.samples[:1]]
                 chance = self._metric.chance(_rows(truths[0], len(self.data.validation.samples[0].records))[0])
@@ -195,7 +199,8 @@ def _sound(outputs: "Outputs", sample: Sample) -> "Outputs":
     for name, values in outputs.items():
         if values.dtype.kind == "f" and np.isnan(values).any():
             raise InputError(
-                f"The float model itself gives NaN in {name!r} for {sample.where}, so there is nothing to compare with. "
+                f"The float model itself gives NaN in {name!r} for {sample.where}, "
+                "so there is nothing to compare with. "
                 "Check that sample and the preprocessing."
             )
     return outputs

@@ -10,17 +10,17 @@ from trtbuild import files, manifest, progress
 from trtbuild.data import shapes
 from trtbuild.errors import EngineError, InputError
 from trtbuild.resolver.calibration import LayoutStage
+from trtbuild.resolver.candidate import Candidate
 from trtbuild.resolver.stage import Stage
-from trtbuild.resolver.values import Built, File, Written
+from trtbuild.resolver.values import Built, File
 from trtbuild.runtime import host, worker
-
-Rewrite = Callable[[Collection[str]], Mapping[str, File]]  # The model's files with those layers back in float.
 
 
 class EngineBuilder:
     def __init__(self, layout: LayoutStage) -> None:
         self.layout, self.model = layout, layout.model
         self.context, self.recipe = self.model.context, self.model.recipe
+        self.kept_timings = b""  # A release's timing cache.
 
     @cached_property
     def toolchain(self) -> host.Toolchain:
@@ -54,30 +54,32 @@ class EngineBuilder:
 
     def _timing_cache(self) -> bytes:
         location = self.recipe.target.timing_cache
-        return (
-            files.local_file(location, "target.timing_cache").read_bytes()
-            if location and self.toolchain.name == host.FULL
-            else b""
+        if self.toolchain.name != host.FULL:
+            return b""
+        return self.kept_timings or (
+            files.local_file(location, "target.timing_cache").read_bytes() if location else b""
         )
 
-    def stage(self, written: Written, rewrite: Rewrite | None, name: str = "engine") -> Stage[Built]:
-        """With `rewrite`, layers that TensorRT refuses are reported in place of an error."""
-        graph = {name: file for name, file in written.files.items() if name.startswith(manifest.MODEL)}
+    def stage(self, contents: Mapping[str, File], candidate: Candidate | None, name: str = "engine") -> Stage[Built]:
+        """Given the graph's `candidate`, quantized layers that TensorRT refuses are reported in place of an error."""
+        graph = {name: file for name, file in contents.items() if name.startswith(manifest.MODEL)}
         tools = self.toolchain
         reads = [
             {name: file.sha256 for name, file in graph.items()},
             [tools.name, tools.version, tools.capabilities, tools.built_on],
-            [self.profiles, self.library_digests, files.sha256_of([self._timing_cache()]), rewrite is None],
+            [self.profiles, self.library_digests, files.sha256_of([self._timing_cache()]), candidate is None],
         ]
 
         def compute() -> Built:
-            int8_plugins = {layer.op for layer in written.layers.values() if layer.precision == "int8"}
+            layers = candidate.written.value.layers.values() if candidate else ()
             try:
                 with progress.task("Building the engine"):
-                    return Built(self._build(graph, int8_plugins))
+                    return Built(self._build(graph, {layer.op for layer in layers if layer.precision == "int8"}))
             except (worker.Refusal, worker.Crash) as error:
+                if candidate is None:
+                    raise EngineError(f"{error}\n{self._remedy(error)}") from error
                 with progress.task("Finding what TensorRT refuses"):
-                    return Built({}, self._refused(written, rewrite, error))
+                    return Built({}, self._refused(candidate, error))
 
         return Stage(self.context, name, Built, reads, compute)
 
@@ -105,18 +107,18 @@ class EngineBuilder:
             made = (folder / name for name in (manifest.ENGINE, manifest.TIMING_CACHE))
             return {path.name: File.of(path.read_bytes()) for path in made if path.exists()}
 
-    def _refused(self, written: Written, rewrite: Rewrite | None, error: EngineError) -> dict[str, str]:
+    def _refused(self, candidate: Candidate, error: EngineError) -> dict[str, str]:
+        written = candidate.written.value
         quantized = [name for name, layer in written.layers.items() if layer.precision in ("int8", "fp8")]
 
         def builds(kept: Collection[str]) -> bool:
-            assert rewrite is not None
             try:
-                self._build(rewrite(set(quantized).difference(kept)))
+                self._build(candidate.files_without(set(quantized).difference(kept)))
             except (worker.Refusal, worker.Crash):
                 return False
             return True
 
-        if rewrite is None or not quantized or not builds(()):
+        if not quantized or not builds(()):
             raise EngineError(f"{error}\n{self._remedy(error)}") from error
         kinds = defaultdict(list)
         for name in quantized:
@@ -132,7 +134,8 @@ class EngineBuilder:
                 )
             if name in self.layout.pins.precisions:
                 raise EngineError(
-                    f"An override quantizes {name!r}, and TensorRT has no kernel for that: {error}\nRemove the override."
+                    f"An override quantizes {name!r}, and TensorRT has no kernel for that: "
+                    f"{error}\nRemove the override."
                 )
         if not refused:
             raise EngineError(
@@ -142,7 +145,10 @@ class EngineBuilder:
 
     def _remedy(self, error: EngineError) -> str:
         if isinstance(error, worker.Crash) and self.model.plugins:
-            return f"A plugin may have aborted it: check {', '.join(self.model.plugins)}, and that it is built for this TensorRT."
+            return (
+                f"A plugin may have aborted it: check {', '.join(self.model.plugins)}, "
+                "and that it is built for this TensorRT."
+            )
         return (
             "Check the shapes under `inputs`. If TensorRT lacks an op, export the model without it, or make it a "
             "plugin. target=onnx stops before the engine."

@@ -32,6 +32,9 @@ class OutputFolder:
             return known | {manifest.MANIFEST: [str(self._digest(manifest.MANIFEST))]}
         return {}
 
+    def own_names(self) -> list[str]:
+        return list(self._ledger())
+
     def _digest(self, name: str) -> str | None:
         """None where there is no such file."""
         path = self.path / name

@@ -25,7 +25,8 @@ def data_faults(recipe: Recipe, carries_qdq: bool) -> list[str]:
         return []
     if precision.quantizes and not calibration.table:
         return [
-            f"{'FP8' if 'fp8' in precision.used else 'INT8'} needs real samples to find its scales, and none are given. "
+            f"{'FP8' if 'fp8' in precision.used else 'INT8'} needs real samples to find its scales, "
+            "and none are given. "
             "Set calibration.data (a folder of images, a list, a table or a .npz) or calibration.table. "
             "Scales are never made up."
         ]
@@ -49,7 +50,8 @@ def model_faults(recipe: Recipe, interface: Interface) -> list[str]:
             keys = "library: <its library>" + ("" if op in stock.SHIPPED else ", reference: <module:function>")
             stock_hint = f" For TensorRT's own, `plugins: {{{op}: {{}}}}` is enough." * (op in stock.SHIPPED)
             faults.append(
-                f"The node {node!r} is a {op}, which is not a standard ONNX op. If it is a TensorRT plugin, declare it: "
+                f"The node {node!r} is a {op}, which is not a standard ONNX op. "
+                "If it is a TensorRT plugin, declare it: "
                 f"`plugins: {{{op}: {{{keys}}}}}`.{stock_hint} Otherwise export the model without it."
             )
     unknown = (op for op in recipe.plugins if op not in interface.custom_ops)

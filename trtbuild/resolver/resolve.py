@@ -6,10 +6,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import NoReturn
 
-import trtbuild
 from trtbuild import manifest, store
 from trtbuild.data import samples
-from trtbuild.errors import AccuracyError, EngineError, listed, raise_all
+from trtbuild.errors import AccuracyError, EngineError, InputError, listed, raise_all
 from trtbuild.manifest import Manifest, Runtime
 from trtbuild.recipe import paths, yamlfile
 from trtbuild.recipe.schema import LOCAL_KEYS, QUANTIZED, Recipe
@@ -24,6 +23,7 @@ from trtbuild.resolver.model import ModelStages
 from trtbuild.resolver.result import BuildResult
 from trtbuild.resolver.stage import Context
 from trtbuild.resolver.values import Built, File, Verified
+from trtbuild.version import VERSION
 
 _MOST_EFFORT = 2
 _OWN_FILES = (
@@ -84,7 +84,25 @@ class Resolver:
         if needs_data:
             _ = self.data, self.layout.stage.value
         _ = self.model.reference_digests, self.engines.library_digests, recipe.target.engine and self.engines.toolchain
-        names = [manifest.MODEL, manifest.MANIFEST, manifest.REPORT, *[manifest.ENGINE] * recipe.target.engine]
+        if needs_data and recipe.recovery.objective == "latency":
+            self._require_timing()
+        self.check_folder()
+
+    def _require_timing(self) -> None:
+        target = self.recipe.target
+        obstacle = (
+            self.engines.toolchain.cannot_run
+            if target.engine and target.measure
+            else "the target builds or times no engine"
+        )
+        if obstacle or not self.data.validation:
+            raise InputError(
+                f"recovery.objective=latency times engines on the GPU, but {obstacle or 'validation is off'}. "
+                "Build on the target GPU, or use recovery.objective=accuracy."
+            )
+
+    def check_folder(self) -> None:
+        names = [manifest.MODEL, manifest.MANIFEST, manifest.REPORT, *[manifest.ENGINE] * self.recipe.target.engine]
         is_rebuilt = (self.folder.path / manifest.RECIPE).is_file() and (
             self.folder.path / manifest.RECIPE
         ).read_bytes() == self._recipe_text
@@ -109,14 +127,41 @@ class Resolver:
                 effort += 1
             elif not self.recipe.target.engine:
                 return Outcome(candidate)
-            elif (built := self.engines.stage(candidate.written.value, candidate.files_without).value).refused:
+            elif (built := self.engines.stage(candidate.written.value.files, candidate).value).refused:
                 if built.refused.keys() <= floated.keys():
                     raise EngineError(
-                        f"{next(iter(built.refused.values()))}\nThe model's own Q/DQ put {listed(list(built.refused))} there."
+                        f"{next(iter(built.refused.values()))}\nRemove the override, or the model's own Q/DQ, "
+                        f"at {listed(list(built.refused))}."
                     )
                 floated |= dict.fromkeys(built.refused, f"{self.engines.toolchain.name} has no quantized kernel for it")
             else:
-                return self.verified(candidate, built)
+                outcome = self.verified(candidate, built)
+                return self._fastest(outcome) if self.recipe.recovery.objective == "latency" else outcome
+
+    def _fastest(self, first: Outcome) -> Outcome:
+        """Time the plan against others that leave whole kinds of layers in float, where they pass the gate too."""
+        from trtbuild.accuracy.search import gains_from_int8
+
+        layers, network, start = first.candidate.planned.value.plan.layers, self.model.network, first.candidate
+        free = [name for name in network.layers if layers[name].quantized and not layers[name].pinned]
+        convolutions = [name for name in free if network.layers[name].op.startswith("Conv")]
+        kinds = [
+            [name for name in free if not gains_from_int8(network, name)],
+            convolutions,
+            [name for name in free if name not in convolutions],
+            free,
+        ]
+        outcomes = [first]
+        for names in dict.fromkeys(map(tuple, filter(None, kinds))):
+            floated = start.floated | dict.fromkeys(names, "it was measured to be faster so")
+            candidate = Candidate(self.calibration, self.checker, start.effort, floated)
+            if candidate.verdict.passed:
+                built = self.engines.stage(candidate.written.value.files, None).value
+                outcomes.append(Outcome(candidate, built, self.device.verify(candidate, built)))
+        timed = [
+            (each.verified.latency.median_ms, each) for each in outcomes if each.verified and each.verified.latency
+        ]
+        return min(timed, key=lambda pair: pair[0])[1] if timed else first
 
     def verified(self, candidate: Candidate, built: Built) -> Outcome:
         outcome = Outcome(candidate, built, self.device.verify(candidate, built))
@@ -161,7 +206,7 @@ class Resolver:
             ]
         )
         record = dataclasses.replace(record, failure=message)
-        page = reporting.page(record, self.calibration, outcome.candidate)
+        page = reporting.page(record, outcome.candidate)
         self.folder.publish({manifest.FAILURE_REPORT: page, manifest.FAILURE: File.of(record.to_json())})
         raise AccuracyError(f"{message}\n`trtbuild explain {self.folder.path}` shows more, with overrides to paste.")
 
@@ -183,11 +228,12 @@ class Resolver:
             and any(each.precision == "fp8" and each.op == "Conv" for each in written.layers.values())
         ):
             notes.append(
-                "FP8 convolutions have given wrong engines without an error. Run `trtbuild verify` on the GPU before use."
+                "FP8 convolutions have given wrong engines without an error. Run "
+                "`trtbuild verify` on the GPU before use."
             )
         return Manifest(
             name=self.recipe.name,
-            trtbuild=trtbuild.__version__,
+            trtbuild=VERSION,
             precision=self.recipe.precision.default,
             runtime=runtime,
             layers=written.layers,
@@ -218,7 +264,7 @@ class Resolver:
             **(self.device.kept_samples() if outcome.built else {}),
         }
         record = self._manifest(outcome)
-        contents[manifest.REPORT] = reporting.page(record, self.calibration, outcome.candidate)
+        contents[manifest.REPORT] = reporting.page(record, outcome.candidate)
         artifacts = {name: file.sha256 for name, file in contents.items()}
         return dataclasses.replace(record, artifacts=artifacts, stages=dict(self.context.records)), contents
 

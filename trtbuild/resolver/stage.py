@@ -4,7 +4,6 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
-from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 from trtbuild import parallel, store
@@ -21,7 +20,7 @@ class Context:
 
     def __init__(self, recipe: Recipe) -> None:
         self.recipe = recipe
-        self.store = store.Store(Path(recipe.cache_dir) if recipe.cache_dir else store.default_folder())
+        self.store = store.Store.at(recipe.cache_dir)
         self.workers = recipe.workers or parallel.usable_cores()
         self.code = UserCode(recipe.python_path)
         self.records: dict[str, StageRecord] = {}

@@ -21,7 +21,9 @@ def write(network: Network, planned: Planned, table_header: str) -> Written:
     if any(choice.precision in ("int8", "fp8") for choice in plan.layers.values()):
         made[manifest.TABLE] = File.of(table.render(table_header, _table_scales(typed, plan)).encode())
     layers = {
-        node.name: LayerRecord(choice.precision, choice.reason, node.op_type, planned.macs.get(node.name, 0))
+        node.name: LayerRecord(
+            choice.precision, choice.reason, node.op_type, planned.macs.get(node.name, 0), choice.required
+        )
         for node in network.graph.nodes
         for choice in [plan.layers[node.name]]
     }

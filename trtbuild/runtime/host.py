@@ -2,6 +2,7 @@
 
 import ctypes
 import importlib.util
+import os
 import sys
 from dataclasses import dataclass
 from functools import cache
@@ -20,6 +21,7 @@ _RTX_FP8 = ["SM89", "SM120", "SM121"]
 class Gpu:
     name: str
     capability: str
+    count: int  # Of visible GPUs.
     driver: str  # The CUDA version that the driver supports.
 
 
@@ -59,10 +61,22 @@ def gpu() -> Gpu | None:
     if cuda.cuInit(0) or cuda.cuDeviceGetName(name, len(name), 0):
         return None
     cuda.cuDeviceComputeCapability(ctypes.byref(major), ctypes.byref(minor), 0)
+    count = ctypes.c_int()
+    cuda.cuDeviceGetCount(ctypes.byref(count))
     cuda.cuDriverGetVersion(ctypes.byref(driver))
     return Gpu(
-        name.value.decode(), f"{major.value}.{minor.value}", f"{driver.value // 1000}.{driver.value % 1000 // 10}"
+        name.value.decode(),
+        f"{major.value}.{minor.value}",
+        count.value,
+        f"{driver.value // 1000}.{driver.value % 1000 // 10}",
     )
+
+
+def gpu_ids() -> list[str]:
+    """The visible GPUs, as CUDA_VISIBLE_DEVICES names them."""
+    count = found.count if (found := gpu()) else 0
+    given = os.environ.get("CUDA_VISIBLE_DEVICES")
+    return given.split(",")[:count] if given else [str(index) for index in range(count)]
 
 
 def installed(runtime: str) -> str | None:

@@ -1,0 +1,45 @@
+"""Outputs that score classes. Most of their values are also-rans, whose noise changes no decision."""
+
+import math
+
+import numpy as np
+
+LEADING = 5
+
+
+class ClassScores:
+    """Collects outputs that are one vector for each sample."""
+
+    def __init__(self) -> None:
+        self.same: list[bool] = []  # Whether the top class is the float model's.
+        self._winners: set[int] = set()
+        self._prominences: list[float] = []
+        self._margins: list[float] = []  # Between the first and the second class.
+        self._slips: list[float] = []  # How much that margin moved.
+        self.signal = self.noise = 0.0  # Over the leading classes of either model.
+
+    def add(self, truth: np.ndarray, got: np.ndarray) -> None:
+        for right, built in zip(truth.astype(np.float64), got.astype(np.float64), strict=True):
+            order = np.argsort(-right, kind="stable")[:LEADING]
+            leading, error = np.union1d(order, np.argsort(-built, kind="stable")[:LEADING]), built - right
+            self.same.append(bool(built.argmax() == order[0]))
+            self._winners.add(int(order[0]))
+            # A vector of noise peaks at about sqrt(2 ln n) deviations.
+            self._prominences.append(
+                (right[order[0]] - right.mean()) / (right.std() or 1) - math.sqrt(2 * math.log(len(right)))
+            )
+            self._margins.append(right[order[0]] - right[order[1]])
+            self._slips.append(abs(error[order[0]] - error[order[1]]))
+            self.signal += float(np.square(right[leading] - right.mean()).sum())
+            self.noise += float(np.square(error[leading]).sum())
+
+    @property
+    def are_recognised(self) -> bool:
+        """One value stands far out in most samples, and not always the same one. An embedding is not like that."""
+        return len(self._winners) >= max(min(len(self.same) // 4, 8), 3) and float(np.median(self._prominences)) > 1.5
+
+    @property
+    def expected_agreement(self) -> float:
+        """From every pairing of a margin with a slip, which is far steadier than counting the few samples that flip."""
+        smaller = np.searchsorted(np.sort(self._margins), self._slips)
+        return 1 - float(smaller.mean()) / len(self._margins) / 2

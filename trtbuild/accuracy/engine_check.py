@@ -1,0 +1,180 @@
+"""Applying the gate to an engine's own outputs, at the smallest, best and largest shapes of each profile."""
+
+import dataclasses
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from trtbuild import files, progress
+from trtbuild.accuracy import gate
+from trtbuild.accuracy.comparison import Comparison, batch_of
+from trtbuild.accuracy.gate import Verdict
+from trtbuild.errors import EngineError
+from trtbuild.interface import Feed
+from trtbuild.manifest import Latency
+from trtbuild.runtime import builder, exchange, worker
+
+Profile = Mapping[str, Sequence[Sequence[int]]]  # Input to (min, opt, max).
+Pair = tuple[Feed, Feed]  # A call, and the float model's outputs for it.
+
+# Outputs of NMS and the like are compared as sorted values, and which boxes make the cut is noisy.
+UNORDERED_ALLOWANCE_DB = 12.0
+SHAPE_ALLOWANCE_DB = 3.0  # Each extreme shape is judged on few samples, cut or repeated to fit.
+_SAMPLES_A_SHAPE = 16
+
+
+@dataclass(frozen=True)
+class Case:
+    label: str  # Cases with one label are judged together.
+    profile: int
+    feed: Feed
+    truth: Feed
+    is_best: bool = False
+
+
+@dataclass(frozen=True)
+class Runner:
+    """An engine, and what a process needs to load it."""
+
+    engine: Sequence[Any]
+    runtime: str
+    gpu: str
+    plugins: Sequence[Mapping[str, Any]] = ()
+    python_path: Sequence[str] = ()
+
+    def run(self, cases: Iterable[Case], see: Callable[[Case, Feed], None], measure: bool) -> Latency | None:
+        with worker.scratch() as folder:
+            files.write_atomically(folder / builder.ENGINE, self.engine)
+            stored, timed, shapes = [], None, {}
+            for index, case in enumerate(cases):
+                exchange.save(folder / f"feed{index}", case.feed)
+                exchange.save(folder / f"truth{index}", case.truth)
+                stored.append(dataclasses.replace(case, feed={}, truth={"batch": np.array(batch_of(case.feed))}))
+                if measure and (timed is None or (case.is_best and not stored[timed].is_best)):
+                    timed, shapes = index, {name: list(value.shape) for name, value in case.feed.items()}
+            if not stored:
+                raise EngineError(
+                    "No sample fits the engine's shape profiles, so it cannot be checked. Check `inputs`."
+                )
+            request = {"runtime": self.runtime, "plugins": self.plugins, "python_path": self.python_path}
+            with progress.task("Running the engine"):
+                times = worker.call(
+                    "trial:run_cases", folder, profiles=[c.profile for c in stored], timed=timed, **request
+                )
+            for index, case in enumerate(stored):
+                whole = dataclasses.replace(
+                    case, feed=exchange.load(folder / f"feed{index}"), truth=exchange.load(folder / f"truth{index}")
+                )
+                see(whole, exchange.load(folder / f"outputs{index}"))
+            if timed is None:
+                return None
+            rate = 1000 * int(stored[timed].truth["batch"]) / times["median_ms"]
+            return Latency(gpu=self.gpu, shapes=shapes, samples_per_second=round(rate, 1), **times)
+
+
+def cases_for(
+    pairs: Sequence[Callable[[], Pair]],
+    profiles: Sequence[Profile],
+    reference: Callable[[list[Feed]], list[Feed]] | None,
+) -> Iterator[Case]:
+    """Every sample as it is, then each profile's three shapes. Without `reference`, only the batch size can vary."""
+    for load in pairs:
+        feed, truth = load()
+        fitting = (index for index, profile in enumerate(profiles or [{}]) if _fits(feed, profile))
+        if (index := next(fitting, None)) is not None:
+            yield Case("", index, feed, truth)
+    few = [load() for load in pairs[:_SAMPLES_A_SHAPE]]
+    for index, profile in enumerate(profiles):
+        distinct = {
+            str(shapes): shapes for which in (1, 0, 2) for shapes in [{n: tuple(r[which]) for n, r in profile.items()}]
+        }
+        for order, shapes in enumerate(distinct.values()):
+            label = ", ".join(f"{name} {list(shape)}" for name, shape in shapes.items())
+            yield from (Case(label, index, *pair, is_best=not order) for pair in _at_shapes(few, shapes, reference))
+
+
+def _fits(feed: Feed, profile: Profile) -> bool:
+    return all(
+        a <= n <= b
+        for name, (low, _, high) in profile.items()
+        for a, n, b in zip(low, feed[name].shape, high, strict=True)
+    )
+
+
+def _at_shapes(
+    pairs: list[Pair], shapes: Mapping[str, tuple[int, ...]], reference: Callable[[list[Feed]], list[Feed]] | None
+) -> list[Pair]:
+    own, batch = batch_of(pairs[0][0]), next(iter(shapes.values()))[0]
+    count = -(-batch // own)
+    groups = [[pairs[(start + i) % len(pairs)] for i in range(count)] for start in range(0, len(pairs), count)]
+    feeds = [
+        {name: _joined([feed[name] for feed, _ in group], shapes.get(name)) for name in group[0][0]} for group in groups
+    ]
+    only_batch_differs = shapes.keys() == pairs[0][0].keys() and all(
+        all(shapes[name] == (batch, *value.shape[1:]) and len(value) == own for name, value in feed.items())
+        and all(value.shape[:1] == (own,) and value.shape == pairs[0][1][name].shape for name, value in truth.items())
+        for feed, truth in pairs
+    )
+    if only_batch_differs:
+        truths: list[Feed] = [
+            {name: np.concatenate([t[name] for _, t in group])[:batch] for name in group[0][1]} for group in groups
+        ]
+        return list(zip(feeds, truths, strict=True))
+    return list(zip(feeds, reference(list(feeds)), strict=True)) if reference else []
+
+
+def _joined(values: list[np.ndarray], shape: tuple[int, ...] | None) -> np.ndarray:
+    """`values` along the first axis, each cut or repeated along the others, to make `shape`."""
+    if shape is None:
+        return values[0]
+    fitted = [
+        value[
+            np.ix_(
+                range(len(value)), *(np.arange(n) % have for n, have in zip(shape[1:], value.shape[1:], strict=True))
+            )
+        ]
+        for value in values
+    ]
+    joined = np.concatenate(fitted)
+    return joined[np.arange(shape[0]) % len(joined)]
+
+
+def check(
+    runner: Runner, cases: Iterable[Case], unordered: Collection[str], min_sqnr: float, measure: bool
+) -> tuple[Verdict, Latency | None]:
+    ordered: dict[str, Comparison] = {}
+    sorted_values = Comparison()
+
+    def see(case: Case, got: Feed) -> None:
+        batch = batch_of(case.feed)
+        known = {name: value for name, value in got.items() if name in case.truth}
+        ordered.setdefault(case.label, Comparison()).add(
+            case.truth, {n: v for n, v in known.items() if n not in unordered}, batch
+        )
+        sets = [name for name in known if name in unordered and known[name].dtype.kind == "f"]
+        sorted_values.add({n: _quantiles(case.truth[n]) for n in sets}, {n: _quantiles(known[n]) for n in sets}, 1)
+
+    latency = runner.run(cases, see, measure)
+    verdicts = {label: gate.judge(each, min_sqnr - SHAPE_ALLOWANCE_DB * bool(label)) for label, each in ordered.items()}
+    faults = [
+        f"{fault}{f' at {label}' if label else ''}" for label, verdict in verdicts.items() for fault in verdict.faults
+    ]
+    as_sets = gate.judge(sorted_values, min_sqnr - UNORDERED_ALLOWANCE_DB)
+    faults += [f"{fault} (its values compared in sorted order)" for fault in as_sets.faults]
+    main = next(iter(verdicts.values()))
+    if not main.outputs and not as_sets.outputs:
+        return Verdict(checked=False, notes=["The engine ran, but none of its outputs has a float reference."]), latency
+    notes = [f"Checked also at {label}." for label in verdicts if label]
+    return dataclasses.replace(
+        main, passed=not faults, faults=faults, outputs=main.outputs + as_sets.outputs, notes=notes
+    ), latency
+
+
+def _quantiles(values: np.ndarray) -> np.ndarray:
+    return (
+        np.quantile(values.astype(np.float32), np.linspace(0, 1, 33)).astype(np.float32)
+        if values.size
+        else np.zeros(33, np.float32)
+    )

@@ -1,0 +1,82 @@
+"""The statistics pass on a GPU. It gives the same Statistics as the CPU's, for the same code to turn into scales."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from trtbuild import files, parallel, progress
+from trtbuild.calibration import statistics
+from trtbuild.calibration.statistics import Channels, Histogram, Statistics, Watch
+from trtbuild.data.samples import SampleSet
+from trtbuild.errors import EngineError
+from trtbuild.graph import protos
+from trtbuild.graph.network import Network
+from trtbuild.runtime import builder, exchange, reduction, worker
+
+_BATCH_VALUES = 10_000_000  # Input values in one batch: 64 ImageNet pictures.
+_MOST_BATCH = 64
+_INFINITY_BIN = 0x7F80
+
+
+def measure(network: Network, watch: Watch, samples: SampleSet, runtime: str, workers: int) -> Statistics:
+    """Raises EngineError where the GPU cannot do it."""
+    given = [each.name for each in network.graph.inputs]
+    wanted = [name for name in (*watch.peaks, *watch.histograms) if name not in given]
+    graph = network.graph.with_(outputs=[protos.loose_info(name, network.types[name]) for name in wanted]).pruned()
+    first = samples.samples[0].load()
+    has_batch = all((protos.dims(network.types[name]) or [1])[0] is None for name in given)
+    batch = int(np.clip(_BATCH_VALUES // sum(each.size for each in first.values()), 1, _MOST_BATCH)) if has_batch else 1
+    request = {
+        "shapes": {name: first[name].shape for name in given},
+        "peaks": watch.peaks,
+        "histograms": watch.histograms,
+    }
+    with worker.scratch() as folder:
+        for name, pieces in protos.to_files(graph, builder.MODEL).items():
+            files.write_atomically(folder / name, pieces)
+        with worker.Job("reduction:measure", folder, runtime=runtime, batch=batch, **request) as job:
+            _write_inputs(folder, samples, given, workers)
+            with progress.task("Calibrating on the GPU"):
+                reply = job.result()
+        progress.log.info(f"The pass over {len(samples)} samples took {reply['seconds']:.2f} s on the GPU.")
+        return _statistics(watch, exchange.load(folder / reduction.RESULT), reply)
+
+
+def _write_inputs(folder: Path, samples: SampleSet, names: list[str], workers: int) -> None:
+    first = samples.samples[0].load()
+    stores = {
+        name: np.lib.format.open_memmap(
+            folder / f"input{index}.npy", "w+", first[name].dtype, (len(samples), *first[name].shape)
+        )
+        for index, name in enumerate(names)
+    }
+
+    def write(index: int) -> None:
+        for name, value in samples.samples[index].load().items():
+            if value.shape != first[name].shape:
+                raise EngineError("the samples differ in shape")
+            stores[name][index] = value
+
+    list(parallel.ordered_map(write, range(len(samples)), workers, "Decoding samples"))
+    (folder / reduction.READY).touch()
+
+
+def _statistics(watch: Watch, found: Mapping[str, np.ndarray], reply: Mapping[str, Any]) -> Statistics:
+    channels = {}
+    for name, count in reply["counts"].items():
+        tops, seconds, squares = found[f"channels {name}"]
+        channels[name] = Channels(tops.astype(np.float32), seconds.astype(np.float32), squares, count)
+    peaks = {
+        name: float(channels[name].peaks.max() if name in channels else found[f"peak {name}"].view(np.float32)[0])
+        for name in (*watch.peaks, *watch.histograms)
+    }
+    histograms = {}
+    for name in watch.histograms:
+        counts = found[f"histogram {name}"].astype(np.int64)
+        if counts[_INFINITY_BIN:].any():
+            raise EngineError(f"{name!r} is not finite there")  # The CPU's pass will name the sample.
+        floor = max(int(np.float32(peaks[name]).view(np.uint32) >> 16) - statistics.WINDOW, 0)
+        histograms[name] = Histogram(*statistics.trimmed(counts[floor:], floor), peaks[name])
+    return Statistics(peaks, histograms, channels, reply["shapes"])

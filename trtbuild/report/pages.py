@@ -1,0 +1,94 @@
+"""Rendering the pages of a build and of a group of jobs."""
+
+import base64
+import io
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+import jinja2
+import numpy as np
+
+from trtbuild import summary
+from trtbuild.manifest import Manifest
+from trtbuild.recipe.schema import Image
+from trtbuild.report import charts
+from trtbuild.report.charts import Distribution, Plot, Point
+from trtbuild.summary import JobResult
+
+_THUMBNAIL = 160
+_CEILING_DB = 80.0
+
+
+@cache
+def _templates() -> jinja2.Environment:
+    loader = jinja2.PackageLoader("trtbuild.report")
+    return jinja2.Environment(
+        loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined
+    )
+
+
+def _render(template: str, **values: Any) -> bytes:
+    return _templates().get_template(template).render(charts=charts, **values).encode(errors="replace")
+
+
+def thumbnail(values: np.ndarray, spec: Image) -> str:
+    """A model input, as [height, width, channel], turned back into a picture. As a data URL."""
+    from PIL import Image as Pillow
+
+    pixels = (values.astype(np.float32) * spec.std + spec.mean) * spec.divide
+    pixels = np.rint(pixels[..., :: -1 if spec.channels == "bgr" else 1]).clip(0, 255).astype(np.uint8)
+    picture = Pillow.fromarray(pixels.squeeze(-1) if spec.depth == 1 else pixels)
+    picture.thumbnail((_THUMBNAIL, _THUMBNAIL))
+    picture.save(stream := io.BytesIO(), "JPEG", quality=85)
+    return "data:image/jpeg;base64," + base64.b64encode(stream.getvalue()).decode()
+
+
+def build_page(record: Manifest, distributions: Sequence[Distribution], samples: Sequence[dict[str, str]]) -> bytes:
+    parts = [part for part in record.diagnosis.parts if part.running_sqnr_db < 2 * _CEILING_DB]
+
+    def points(field: str) -> list[Point]:
+        return [
+            Point(
+                index,
+                np.clip(value, -10, _CEILING_DB),
+                f"{part.nodes[0]}: {value} dB",
+                record.layers[part.nodes[0]].precision,
+            )
+            for index, part in enumerate(parts)
+            for value in [getattr(part, field)]
+        ]
+
+    depth = Plot("layer", "dB from float (higher is closer)", points("local_sqnr_db"), points("running_sqnr_db"))
+    shares = {part.nodes[0]: share for part, share in record.diagnosis.ranked()}
+    total = sum(layer.macs for layer in record.layers.values()) or 1
+    facts = summary.facts(record)
+    return _render(
+        "build.html",
+        build=record,
+        facts=facts,
+        depth=depth,
+        shares=shares,
+        total=total,
+        distributions=distributions,
+        samples=samples,
+    )
+
+
+def jobs_page(title: str, results: Sequence[JobResult]) -> bytes:
+    done = [each for each in results if each.accuracy is not None]
+    is_timed = bool(done) and all(each.latency_ms for each in done)
+    points = [
+        Point(
+            each.latency_ms or 0 if is_timed else 100 * (each.int8_share or 0),
+            each.accuracy or 0,
+            each.name,
+            "front" if each.pareto else "rest",
+        )
+        for each in done
+    ]
+    unit = "metric (points)" if any(each.metric is not None for each in done) else "SQNR (dB)"
+    pareto = Plot("median latency (ms)" if is_timed else "INT8 share (%)", unit, points, [])
+    return _render(
+        "jobs.html", title=title, results=results, pareto=pareto, unit=unit, spreads=summary.spread_over_seeds(results)
+    )

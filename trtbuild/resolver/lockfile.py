@@ -1,0 +1,177 @@
+"""The lock: a text file that pins a build, with its large arrays in one compressed file beside it."""
+
+import dataclasses
+import glob
+import io
+import zlib
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from pydantic import ValidationError
+
+from trtbuild import files, packing
+from trtbuild.accuracy.gate import Verdict
+from trtbuild.errors import DriftError, InputError
+from trtbuild.graph import weights
+from trtbuild.graph.network import Network
+from trtbuild.manifest import Runtime
+from trtbuild.plan import Plan
+from trtbuild.recipe import yamlfile
+from trtbuild.runtime import exchange
+
+FORMAT = 1
+_HEADER = "# trtbuild lock. `trtbuild release RECIPE` writes it, and `--locked` rebuilds from it.\n"
+_MOST_VALUES = 50_000_000
+_TIMING = "timing cache"
+
+
+@dataclass(frozen=True)
+class Lock:
+    recipe: dict[str, Any]
+    digests: dict[str, str]  # Of the model, its external data, libraries, code and tables.
+    versions: dict[str, str]
+    runtime: Runtime
+    calibration_device: str | None
+    validation: Verdict
+    outputs: dict[str, str]
+    samples: dict[str, dict[str, str]]  # For calibration and for validation: name to digest.
+    macs: dict[str, int]
+    notes: list[str]
+    plan: Plan
+    timing_cache: bytes = b""
+
+
+def require_replaceable(path: Path) -> None:
+    if path.exists() and not files.read_text(path).lstrip().startswith(_HEADER[:15]):
+        raise InputError(f"{path} is not a trtbuild lock, and would be replaced. Move it, or rename the recipe.")
+
+
+def write(path: Path, lock: Lock, network: Network) -> None:
+    """The arrays' file is named by its content and goes first, so an interrupted release leaves the old lock whole."""
+    require_replaceable(path)
+    arrays: dict[str, np.ndarray] = {_TIMING: np.frombuffer(lock.timing_cache, np.uint8)} if lock.timing_cache else {}
+
+    def stored(value: Any, key: str) -> Any:
+        if isinstance(value, np.ndarray):
+            arrays[key] = value
+            return {"array": key}
+        if isinstance(value, dict | list):
+            items = {
+                k: stored(item, f"{key}/{k}")
+                for k, item in (value.items() if isinstance(value, dict) else enumerate(value))
+            }
+            return items if isinstance(value, dict) else list(items.values())
+        return value
+
+    content = packing.to_plain(
+        dataclasses.replace(lock, plan=_with_codes_moved(lock.plan, network, -1), timing_cache=b""), Lock
+    )
+    del content["timing_cache"]
+    content["plan"] = stored(content["plan"], "plan")
+    content["plan"]["layers"] = {name: _layer_line(each) for name, each in content["plan"]["layers"].items()}
+    sidecar = None
+    if arrays:
+        # Huffman coding alone: the rounding choices are noise, in which a search for repeats finds nothing.
+        packer = zlib.compressobj(wbits=31, strategy=zlib.Z_HUFFMAN_ONLY)
+        raw = exchange.to_bytes(arrays)
+        sidecar = files.sha256_of([raw])
+        files.write_atomically(_sidecar(path, sidecar), [packer.compress(raw), packer.flush()])
+    text = yamlfile.dump({"format": FORMAT, "arrays": sidecar, **content})
+    files.write_atomically(path, [(_HEADER + text).encode()])
+    for old in path.parent.glob(f"{glob.escape(path.name)}.{'[0-9a-f]' * 8}.npz.gz"):
+        if sidecar is None or old != _sidecar(path, sidecar):
+            old.unlink()
+
+
+def _sidecar(path: Path, digest: str) -> Path:
+    return path.with_name(f"{path.name}.{digest[:8]}.npz.gz")
+
+
+def _layer_line(choice: Mapping[str, Any]) -> list[Any]:
+    """[precision, reason, whether pinned, whether required, the quantized inputs...]"""
+    return [choice["precision"], choice["reason"], choice["pinned"], choice["required"], *choice["quantized"]]
+
+
+def read(path: Path) -> Lock:
+    """The plan's weight codes are still differences from nearest rounding: see `with_codes`."""
+    if not path.is_file():
+        raise InputError(f"There is no lock {path}. Run `trtbuild release` without --locked to write one.")
+    try:
+        content = yamlfile.read(path, _MOST_VALUES)
+    except InputError as error:
+        raise DriftError(f"The lock is damaged: {error} Restore it from version control, or release again.") from None
+    if isinstance(content.get("format"), int) and content["format"] > FORMAT:
+        raise InputError(f"{path} has format {content['format']}, from a newer trtbuild. Upgrade trtbuild.")
+    arrays = _read_arrays(path, str(content["arrays"])) if content.get("arrays") else {}
+
+    def revived(value: Any) -> Any:
+        if isinstance(value, dict):
+            return (
+                arrays[value["array"]]
+                if value.keys() == {"array"} and isinstance(value["array"], str)
+                else {k: revived(v) for k, v in value.items()}
+            )
+        return [revived(item) for item in value] if isinstance(value, list) else value
+
+    try:
+        plan = revived(content["plan"])
+        keys = ("precision", "reason", "pinned", "required")
+        plan["layers"] = {
+            name: {**dict(zip(keys, line, strict=False)), "quantized": line[4:]}
+            for name, line in plan["layers"].items()
+        }
+        timing = arrays[_TIMING].tobytes() if _TIMING in arrays else b""
+        lock: Lock = packing.from_plain({**content, "plan": plan, "timing_cache": timing}, Lock)
+    except (KeyError, TypeError, AttributeError, ValidationError) as error:
+        raise DriftError(
+            f"{path} is damaged ({str(error)[:200]}). Restore it from version control, or release again."
+        ) from None
+    return lock
+
+
+def _read_arrays(path: Path, digest: str) -> dict[str, np.ndarray]:
+    sidecar = _sidecar(path, digest)
+    try:
+        raw = zlib.decompress(sidecar.read_bytes(), wbits=31)
+    except (FileNotFoundError, zlib.error):
+        raw = b""
+    if files.sha256_of([raw]) != digest:
+        raise DriftError(
+            f"{sidecar}, which holds the lock's arrays, is missing or has changed. Keep it beside the lock."
+        )
+    return exchange.load(io.BytesIO(raw))
+
+
+def with_codes(plan: Plan, network: Network) -> Plan:
+    return _with_codes_moved(plan, network, 1)
+
+
+def _with_codes_moved(plan: Plan, network: Network, sign: int) -> Plan:
+    """Add or take away each weight's nearest code. What is left is mostly 0, and holds little of the model itself."""
+    graph = weights.rescaled(network.graph, plan.rescales)
+    layers, tuned = Network(graph, network.plugins).layers, {}
+    for name, each in plan.tuned.items():
+        layer = layers[name]
+        weight = weights.multiplied(graph, layer, plan.multipliers[layer.activation] if each.multiplied else None)
+        tuned[name] = dataclasses.replace(
+            each, codes=each.codes + np.int8(sign) * weights.nearest_codes(layer, weight, each.scales, "int8")
+        )
+    return dataclasses.replace(plan, tuned=tuned)
+
+
+def differences(was: Any, now: Any, at: str) -> Iterator[str]:
+    """One line for each value that differs."""
+    if isinstance(was, dict) and isinstance(now, dict):
+        for key in {**was, **now}:
+            yield from differences(was.get(key), now.get(key), f"{at}.{key}" if at else str(key))
+    elif was != now:
+        yield f"{at}: {_brief(was)} in the lock, {_brief(now)} now"
+
+
+def _brief(value: Any) -> str:
+    if value is None:
+        return "absent"
+    return f"{value[:12]}..." if isinstance(value, str) and len(value) == 64 else repr(value)[:200]

@@ -1,0 +1,132 @@
+"""A build, or a group of jobs, in the few figures that people read first."""
+
+import dataclasses
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from trtbuild.accuracy.gate import Verdict
+from trtbuild.manifest import Latency, Manifest
+
+_RUNTIMES = {"tensorrt": "TensorRT {}", "tensorrt-rtx": "TensorRT-RTX {} (it does not load in full TensorRT)"}
+
+
+def describe_verdict(verdict: Verdict) -> str:
+    if not verdict.checked:
+        return "UNCHECKED"
+    figures = []
+    if verdict.sqnr_db is not None:
+        figures.append(f"{verdict.sqnr_db:.1f} dB from the float model")
+    if leading := [each.leading_sqnr_db for each in verdict.outputs if each.leading_sqnr_db is not None]:
+        figures.append(f"{min(leading):.1f} dB in the leading classes")
+    if verdict.agreement is not None:
+        figures.append(f"{verdict.agreement:.1f}% agreement")
+    if metric := verdict.metric:
+        low, high = metric.drop_interval
+        figures.append(
+            f"{metric.name} {metric.float_model:.2f} -> {metric.built:.2f} (loss {low:.1f} to {high:.1f} at 95%)"
+        )
+    return f"{'passed' if verdict.passed else 'FAILED'} on {verdict.samples} unseen samples: {', '.join(figures)}"
+
+
+def describe_latency(latency: Latency) -> str:
+    text = (
+        f"{latency.median_ms:.3f} ms median, {latency.p99_ms:.3f} ms at the 99th percentile, "
+        f"{latency.samples_per_second:,.0f} samples/s, {latency.memory_bytes / 1e6:,.0f} MB on {latency.gpu}"
+    )
+    if twin := latency.fp16_median_ms:
+        speed = f"{twin / latency.median_ms:.2f}x as fast as" if latency.median_ms < twin else "NOT FASTER than"
+        text += f"; {speed} FP16 ({twin:.3f} ms)"
+    return text
+
+
+def facts(record: Manifest) -> list[tuple[str, str]]:
+    """Labelled lines for the closing summary and the report."""
+    runtime, added = record.runtime, record.overhead
+    has_engine = runtime.name in _RUNTIMES
+    counts = Counter(layer.precision for layer in record.layers.values() if layer.macs)
+    share = f"{record.fp8_share:.1%} FP8" if record.precision == "fp8" else f"{record.int8_share:.1%} INT8"
+    layers = ", ".join(f"{count} {precision.upper()}" for precision, count in counts.most_common()) or "none"
+    lines = [
+        (
+            "Runtime",
+            f"{_RUNTIMES[runtime.name].format(runtime.version)}, for {runtime.gpus}"
+            if has_engine
+            else "none: the ONNX graph only",
+        ),
+        ("Precision", f"{share} by multiply-accumulates; layers with weights: {layers}"),
+        ("Accuracy", describe_verdict(record.validation)),
+        (
+            "Added",
+            f"{added.pairs} Q/DQ pairs ({added.unfused_pairs} unfused), {added.casts} casts, "
+            f"{added.multiplies} multiplies"
+            + f"; {added.unfused_adds} residual adds left unfused"
+            * bool(added.unfused_adds),
+        ),
+    ]
+    if record.engine_validation:
+        lines.append(("Engine", describe_verdict(record.engine_validation)))
+    elif record.engine_note:
+        lines.append(
+            ("Engine", f"not run, because {record.engine_note}. `trtbuild verify` checks it on the target GPU")
+        )
+    if record.latency:
+        lines.append(("Latency", describe_latency(record.latency)))
+    return lines + [("Note", note) for note in record.notes]
+
+
+@dataclass(frozen=True)
+class JobResult:
+    name: str
+    recipe: str
+    overrides: list[str]
+    exit_code: int
+    output_dir: str
+    error: str | None = None
+    sqnr_db: float | None = None
+    agreement: float | None = None
+    metric: float | None = None
+    int8_share: float | None = None
+    size_bytes: int | None = None  # Of the engine, or of the graph where there is none.
+    latency_ms: float | None = None
+    seconds: float = 0.0
+    judged_on: str | None = None  # Equal for jobs of one model that were judged on the same samples.
+    rank: int | None = None
+    pareto: bool = False
+
+    @property
+    def accuracy(self) -> float | None:
+        return self.sqnr_db if self.metric is None else self.metric
+
+    @property
+    def merits(self) -> tuple[float, ...]:
+        """Each is better where it is higher. Ranks follow their order."""
+        accuracy = -np.inf if self.accuracy is None else self.accuracy
+        return accuracy, self.sqnr_db or 0, self.int8_share or 0, -(self.latency_ms or 0), -(self.size_bytes or 0)
+
+
+def ranked(results: Sequence[JobResult]) -> list[JobResult]:
+    """In the same order, each with its rank and its place on the Pareto front among the jobs that are comparable."""
+    groups, placed = defaultdict(list), list(results)
+    for index, result in enumerate(results):
+        if not result.exit_code:
+            groups[result.judged_on].append(index)
+    for members in groups.values():
+        members.sort(key=lambda index: results[index].merits, reverse=True)
+        merits = np.array([results[index].merits for index in members])[:, [0, 2, 3, 4]]
+        for rank, (index, own) in enumerate(zip(members, merits, strict=True), 1):
+            is_beaten = ((merits >= own).all(axis=1) & (merits > own).any(axis=1)).any()
+            placed[index] = dataclasses.replace(results[index], rank=rank, pareto=not is_beaten)
+    return placed
+
+
+def spread_over_seeds(results: Sequence[JobResult]) -> dict[str, list[float]]:
+    """The accuracies of jobs that differ in their seed alone."""
+    groups = defaultdict(list)
+    for result in results:
+        if result.accuracy is not None:
+            settings = [word for word in result.overrides if not word.lstrip("+").startswith("seed=")]
+            groups[" ".join([result.recipe, *settings])].append(result.accuracy)
+    return {settings: values for settings, values in groups.items() if len(values) > 1}

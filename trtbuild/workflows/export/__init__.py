@@ -1,0 +1,1 @@
+"""`trtbuild export`: a build's files as another tool takes them."""

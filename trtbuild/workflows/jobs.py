@@ -1,0 +1,197 @@
+"""Running many builds: all are checked first, a failure stops no other, and one summary ranks them."""
+
+import csv
+import dataclasses
+import hashlib
+import io
+import json
+import re
+import time
+import traceback
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from trtbuild import manifest, progress, store, summary
+from trtbuild.errors import InputError, TrtbuildError, file_errors_explained
+from trtbuild.progress import log
+from trtbuild.recipe.compose import Composer
+from trtbuild.resolver.folder import OutputFolder
+from trtbuild.resolver.resolve import Resolver
+from trtbuild.resolver.result import BuildResult
+from trtbuild.resolver.values import File
+from trtbuild.summary import JobResult
+
+MAX_JOBS = 10_000
+SUMMARY_FILES = ("summary.json", "summary.csv", manifest.REPORT)
+_KEPT_RESOLVERS = 256  # Checked jobs that keep their state until they run. Each may hold a file open.
+
+
+@dataclass(frozen=True)
+class Job:
+    name: str  # Also its folder within the group's.
+    recipe: Path
+    overrides: list[str]  # Those that tell it from the other jobs.
+    words: list[str]  # Every override that it is built with.
+    top: Path
+    cwd: Path
+    lock: Path | None = None  # Set for a release.
+    locked: bool = False
+
+    @property
+    def output_dir(self) -> Path:
+        return self.top / self.name
+
+
+def require_few_enough(count: int) -> None:
+    if count > MAX_JOBS:
+        raise InputError(
+            f"That makes {count:,} jobs, and the limit is {MAX_JOBS:,}. Sweep fewer values, or use Optuna."
+        )
+
+
+def folder_name(parts: Sequence[str]) -> str:
+    """Readable, safe on every file system, and different for different parts."""
+    text = ",".join(part.lstrip("+") for part in parts) or "default"
+    safe = re.sub(r"[^\w.,=+-]+", "_", text, flags=re.ASCII).lstrip(".")[:100]
+    return safe if safe == text else f"{safe}-{hashlib.sha256(text.encode()).hexdigest()[:8]}"
+
+
+class Runner:
+    def __init__(self, workers: int | None = None) -> None:
+        self.workers = workers  # For jobs that set none.
+        self._composers: dict[Path, Composer] = {}
+        self._checked: dict[str, Resolver] = {}
+
+    def resolver(self, job: Job) -> Resolver:
+        if job.recipe not in self._composers:
+            self._composers[job.recipe] = Composer(job.recipe, job.cwd)
+        recipe = self._composers[job.recipe].recipe(job.words)
+        local = {"output_dir": str(job.output_dir), "workers": recipe.workers or self.workers}
+        return Resolver(recipe.model_copy(update=local), job.recipe)
+
+    def check(self, job: Job) -> JobResult | None:
+        """The job's failure, if one shows without building."""
+
+        def attempt() -> None:
+            resolver = self.resolver(job)
+            if job.lock and not job.locked:
+                from trtbuild.workflows.release import check_releasable
+
+                check_releasable(resolver.recipe, job.lock)
+            if not job.locked:  # A locked job's faults are drift, which its rebuild lists.
+                resolver.check()
+            if len(self._checked) < _KEPT_RESOLVERS:
+                self._checked[job.name] = resolver
+
+        return _guarded(job, attempt)
+
+    def run(self, job: Job) -> JobResult:
+        def attempt() -> JobResult:
+            started, resolver = time.perf_counter(), self._checked.pop(job.name, None) or self.resolver(job)
+            if job.lock:
+                from trtbuild.workflows import release
+
+                result = (release.rebuild if job.locked else release.write_release)(resolver, job.lock)
+            else:
+                result = resolver.run()
+            judged_on = store.key_of(
+                resolver.model.digests, resolver.data.validation.identity, resolver.recipe.validation.metric
+            )
+            return _figures(job, result, judged_on[:12], time.perf_counter() - started)
+
+        outcome = _guarded(job, attempt)
+        assert outcome is not None
+        return outcome
+
+
+def _result(job: Job, exit_code: int, **figures: Any) -> JobResult:
+    return JobResult(job.name, job.recipe.stem, job.overrides, exit_code, str(job.output_dir), **figures)
+
+
+def _guarded(job: Job, attempt: Callable[[], JobResult | None]) -> JobResult | None:
+    try:
+        with file_errors_explained():
+            return attempt()
+    except TrtbuildError as error:
+        return _result(job, error.exit_code, error=str(error))
+    except Exception:  # A fault of ours in one job is no reason to drop the others.
+        return _result(job, 1, error=traceback.format_exc())
+
+
+def _figures(job: Job, result: BuildResult, judged_on: str, seconds: float) -> JobResult:
+    verdict, latency = result.validation, result.manifest.latency
+    return _result(
+        job,
+        0,
+        sqnr_db=verdict.sqnr_db,
+        agreement=verdict.agreement,
+        metric=verdict.metric.built if verdict.metric else None,
+        int8_share=result.int8_share,
+        size_bytes=(result.engine or result.model).stat().st_size,
+        latency_ms=latency.median_ms if latency else None,
+        seconds=round(seconds, 3),
+        judged_on=judged_on,
+    )
+
+
+def run_all(jobs: Sequence[Job], launch: Callable[[Sequence[Job]], list[JobResult]] | None) -> list[JobResult]:
+    """Check every job, then run the sound ones: here in turn, or through `launch`."""
+    runner, results = Runner(), {}
+    with progress.task("Checking jobs", len(jobs)) as advance, progress.reporting(None):
+        for job in jobs:
+            if failure := runner.check(job):
+                results[job.name] = failure
+                log.error(f"{job.name} will not run: {failure.error}")
+            advance()
+    sound = [job for job in jobs if job.name not in results]
+    if launch and sound:
+        results |= {result.name: result for result in launch(sound)}
+    else:
+        for number, job in enumerate(sound, 1):
+            results[job.name] = result = runner.run(job)
+            log.info(
+                f"[{number}/{len(sound)}] {job.name}: {f'exit {result.exit_code}' if result.exit_code else 'done'}"
+            )
+    return [results[job.name] for job in jobs]
+
+
+def publish(folder: OutputFolder, title: str, results: Sequence[JobResult], more: Mapping[str, bytes] = {}) -> None:
+    from trtbuild.report.pages import jobs_page
+
+    rows = [dataclasses.asdict(result) for result in results]
+    contents = dict(
+        zip(SUMMARY_FILES, (json.dumps(rows, indent=1).encode(), _csv(rows), jobs_page(title, results)), strict=True)
+    )
+    if (folder.path / manifest.MANIFEST).is_file():  # A single build lies here too. It stays whole, but for its page.
+        record = manifest.read(folder.path)
+        artifacts = {name: digest for name, digest in record.artifacts.items() if name != manifest.REPORT}
+        contents[manifest.MANIFEST] = dataclasses.replace(record, artifacts=artifacts).to_json()
+    folder.publish({name: File.of(content) for name, content in {**contents, **more}.items()})
+
+
+def _csv(rows: Sequence[Mapping[str, Any]]) -> bytes:
+    def cell(value: Any) -> Any:
+        value = " ".join(value) if isinstance(value, list) else value
+        # A spreadsheet would run text that starts like a formula.
+        return f"'{value}" if isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r")) else value
+
+    writer = csv.writer(text := io.StringIO())
+    writer.writerow(field.name for field in dataclasses.fields(JobResult))
+    writer.writerows(map(cell, row.values()) for row in rows)
+    return text.getvalue().encode(errors="replace")
+
+
+@dataclass(frozen=True)
+class GroupResult:
+    output_dir: Path
+    jobs: list[JobResult]
+
+    @classmethod
+    def of(cls, output_dir: Path, results: Sequence[JobResult]) -> "GroupResult":
+        return cls(output_dir, summary.ranked(results))
+
+    @property
+    def exit_code(self) -> int:
+        return max((job.exit_code for job in self.jobs), default=0)

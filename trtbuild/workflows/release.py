@@ -1,0 +1,236 @@
+"""Release builds: writing a lock, and rebuilding from one."""
+
+import dataclasses
+import os
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from trtbuild import files, manifest, store
+from trtbuild.accuracy.diagnosis import Diagnosis
+from trtbuild.accuracy.gate import Verdict
+from trtbuild.calibration.statistics import Statistics
+from trtbuild.data.samples import Data
+from trtbuild.errors import DriftError, InputError, file_errors_explained
+from trtbuild.recipe import paths
+from trtbuild.recipe.compose import Composer, as_words
+from trtbuild.recipe.schema import LOCAL_KEYS, Recipe
+from trtbuild.resolver import lockfile
+from trtbuild.resolver.candidate import Candidate
+from trtbuild.resolver.lockfile import Lock
+from trtbuild.resolver.resolve import Outcome, Resolver
+from trtbuild.resolver.result import BuildResult
+from trtbuild.resolver.stage import Stage
+from trtbuild.resolver.values import Planned
+from trtbuild.runtime import host
+from trtbuild.usercode import CALLABLE
+from trtbuild.version import VERSION
+from trtbuild.workflows.build import Overrides
+
+_LIBRARIES = ("numpy", "onnx", "onnxruntime", "numba", "pillow")
+_PINNED_FILES = (manifest.MODEL, f"{manifest.MODEL}.data", manifest.TABLE, manifest.ENGINE)
+_MOST_LINES = 40
+
+
+def release(recipe: str | os.PathLike[str], overrides: Overrides = (), locked: bool = False) -> BuildResult:
+    """Build `recipe` and write `<stem>.lock` beside it; or with `locked`, rebuild from that lock."""
+    with file_errors_explained():
+        composer = Composer(Path(recipe))
+        resolver = Resolver(composer.recipe(as_words(overrides)), composer.file)
+        return (rebuild if locked else write_release)(resolver, composer.file.with_suffix(".lock"))
+
+
+def check_releasable(recipe: Recipe, lock: Path) -> None:
+    if not recipe.validation.enabled:
+        raise InputError(
+            "A release must be checked, and validation.enabled is false. Remove that, or use `trtbuild build`."
+        )
+    if not (recipe.calibration.data or recipe.validation.data):
+        raise InputError(
+            "A release must be checked, and the recipe has no samples. Set calibration.data or validation.data."
+        )
+    lockfile.require_replaceable(lock)
+
+
+def write_release(resolver: Resolver, path: Path) -> BuildResult:
+    check_releasable(resolver.recipe, path)
+    resolver.check()
+    outcome = resolver.settle()
+    record, contents = resolver.contents(outcome)
+    planned, timing = outcome.candidate.planned.value, contents.get(manifest.TIMING_CACHE)
+    lock = Lock(
+        recipe=_portable(resolver),
+        digests=_digests(resolver) | _data_digests(resolver),
+        versions={"trtbuild": VERSION, **{name: str(store.version_of(name)) for name in _LIBRARIES}},
+        runtime=record.runtime,
+        calibration_device=record.calibration_device,
+        validation=record.validation,
+        outputs={name: contents[name].sha256 for name in _PINNED_FILES if name in contents},
+        samples=_samples(resolver.data),
+        macs=planned.macs,
+        notes=planned.notes,
+        plan=planned.plan,
+        timing_cache=b"".join(piece.tobytes() for piece in timing.pieces) if timing else b"",
+    )
+    result = resolver.publish(outcome)
+    lockfile.write(path, lock, resolver.model.network)
+    return result
+
+
+def _portable(resolver: Resolver) -> dict[str, Any]:
+    """The recipe without this machine's paths. Files are pinned by digest, so their names are only for the reader."""
+    home = resolver.recipe_file.parent if resolver.recipe_file else Path.cwd()
+
+    def shortened(location: str) -> str:
+        if paths.is_not_a_path(location):
+            return location
+        return (
+            Path(location).relative_to(home).as_posix() if Path(location).is_relative_to(home) else Path(location).name
+        )
+
+    return dict(
+        paths.map_paths(resolver.recipe.model_dump(mode="json", exclude=LOCAL_KEYS, exclude_none=True), shortened)
+    )
+
+
+def _comparable(content: dict[str, Any]) -> dict[str, Any]:
+    """Where files lie is no drift, and neither is a key that a later version added with its default."""
+    recipe = Recipe.model_validate(content).model_dump(mode="json", exclude={*LOCAL_KEYS, "python_path", "name"})
+    del recipe["calibration"]["data"], recipe["validation"]["data"]
+    return dict(paths.map_paths(recipe, lambda location: location if CALLABLE.fullmatch(location) else "a file"))
+
+
+def _digests(resolver: Resolver) -> dict[str, str]:
+    """Of all that a locked build reads."""
+    recipe, model, code = resolver.recipe, resolver.model, resolver.context.code
+    found = {"model" if name == "model" else f"model data {name}": digest for name, digest in model.digests.items()}
+    for op, digests in resolver.engines.library_digests.items():
+        found |= {f"plugin {op} library {name}": digest for name, digest in digests.items()}
+    modules = [
+        *model.reference_digests.values(),
+        code.digests(recipe.model.export, "model.export") if recipe.model.export else {},
+    ]
+    return found | {f"code {name}": digest for digests in modules for name, digest in digests.items()}
+
+
+def _data_digests(resolver: Resolver, labels: bool = True) -> dict[str, str]:
+    """Of what only calibration and validation read, as far as it is here."""
+    recipe, found = resolver.recipe, {}
+    for key, location in (
+        ("table", recipe.calibration.table),
+        ("tokenizer", recipe.tokenizer and recipe.tokenizer.path),
+    ):
+        if location and (Path(location).is_file() or (labels and location.startswith(files.HUB))):
+            found[key] = files.sha256_of(
+                line.encode() for line in files.read_text(files.local_file(location, key)).split()
+            )
+    for name in (recipe.calibration.data, recipe.validation.data, recipe.validation.metric):
+        if name and CALLABLE.fullmatch(name) and resolver.context.code.exists(name):
+            found |= {
+                f"data code {module}": digest for module, digest in resolver.context.code.digests(name, name).items()
+            }
+    return found | ({"labels": digest} if labels and (digest := resolver.checker.label_digest) else {})
+
+
+def _samples(data: Data) -> dict[str, dict[str, str]]:
+    sets = {"calibration": data.calibration, "validation": data.validation}
+    return {role: dict(sorted((sample.name, sample.digest) for sample in each.samples)) for role, each in sets.items()}
+
+
+def _is_present(resolver: Resolver, lock: Lock, role: str) -> bool:
+    """A list or an empty folder may be there without the samples that it stands for."""
+    recipe = resolver.recipe
+    location = recipe.validation.data if role == "validation" and recipe.validation.data else recipe.calibration.data
+    if not location or CALLABLE.fullmatch(location):
+        return bool(location) and resolver.context.code.exists(str(location))
+    path = Path(location)
+    named_files = [name for joined in lock.samples[role] for name in joined.replace("|", "+").split("+") if "." in name]
+    return path.exists() and (
+        not named_files or any(((path if path.is_dir() else path.parent) / name).exists() for name in named_files)
+    )
+
+
+def _drift(resolver: Resolver, lock: Lock) -> list[str]:
+    """Every difference from the lock. Leaves the resolver without data where the data is not here."""
+    found = list(lockfile.differences(_comparable(lock.recipe), _comparable(_portable(resolver)), ""))
+    try:
+        now = _digests(resolver)
+        has_data = not found and all(_is_present(resolver, lock, role) for role, names in lock.samples.items() if names)
+        if has_data and now["model"] == lock.digests["model"]:
+            found += lockfile.differences(lock.samples, _samples(resolver.data), "samples")
+        else:
+            resolver.data = Data()
+        now |= _data_digests(resolver, labels=bool(resolver.data.validation))
+    except InputError as error:
+        return [*found, str(error)]
+    optional = ("table", "tokenizer", "labels", "data code ")
+    was = {name: digest for name, digest in lock.digests.items() if name in now or not name.startswith(optional)}
+    return found + list(lockfile.differences(was, now, ""))
+
+
+class _LockedCandidate(Candidate):
+    """Takes its plan and its verdict from the lock."""
+
+    lock: Lock
+    lock_digest: str
+
+    @cached_property
+    def planned(self) -> Stage[Planned]:
+        def compute() -> Planned:
+            return Planned(lockfile.with_codes(self.lock.plan, self.model.network), self.lock.macs, self.lock.notes)
+
+        return Stage(self.context, "plan", Planned, [self.model.prepared.key, self.lock_digest], compute)
+
+    @cached_property
+    def verdict(self) -> Verdict:
+        return self.lock.validation
+
+    @cached_property
+    def diagnosis(self) -> Diagnosis:
+        return Diagnosis()
+
+    def measured(self) -> Statistics | None:
+        return None
+
+
+def rebuild(resolver: Resolver, path: Path) -> BuildResult:
+    lock = lockfile.read(path)
+    _require_same(
+        _drift(resolver, lock),
+        f"The build has drifted from {path}",
+        "Undo the change, or release again without --locked.",
+    )
+    resolver.check(needs_data=False)
+    resolver.device.calibrated_on, resolver.engines.kept_timings = lock.calibration_device, lock.timing_cache
+    candidate = _LockedCandidate(resolver.calibration, resolver.checker, 0, {})
+    candidate.lock, candidate.lock_digest = lock, files.sha256_of_file(path)
+    pinned = {name: digest for name, digest in lock.outputs.items() if name != manifest.ENGINE}
+    versions = ", ".join(f"{name} {version}" for name, version in lock.versions.items())
+    remedy = f"The lock was edited, or a library differs: it was written with {versions}."
+    try:
+        made = {name: file.sha256 for name, file in candidate.written.value.files.items()}
+    except (KeyError, ValueError, IndexError, AssertionError) as error:
+        raise DriftError(f"The plan in {path} does not fit the model ({error!r}). {remedy}") from error
+    _require_same(
+        list(lockfile.differences(pinned, made, "")), "The rebuilt files differ from the released ones", remedy
+    )
+    notes = [f"Rebuilt from {path.name}: the graph is the released one byte for byte, and the accuracy is the lock's."]
+    if not resolver.recipe.target.engine:
+        return resolver.publish(Outcome(candidate), notes)
+    built, tools = resolver.engines.stage(candidate.written.value.files, None).value, resolver.engines.toolchain
+    if built.files[manifest.ENGINE].sha256 != lock.outputs.get(manifest.ENGINE):
+        was = lock.runtime
+        if tools.name == host.RTX and (tools.name, tools.version, tools.gpus) == dataclasses.astuple(was):
+            raise DriftError(
+                f"{manifest.ENGINE} differs from the released one, though its graph and {was.name} do not. {remedy}"
+            )
+        notes.append(
+            f"The engine is new: {tools.name} {tools.version} built it, and {was.name} {was.version} the released one."
+        )
+    return resolver.publish(resolver.verified(candidate, built), notes)
+
+
+def _require_same(differences: list[str], headline: str, remedy: str) -> None:
+    if differences:
+        more = [f"and {len(differences) - _MOST_LINES} more"] * (len(differences) > _MOST_LINES)
+        raise DriftError("\n- ".join([f"{headline}:", *differences[:_MOST_LINES], *more]) + f"\n{remedy}")
