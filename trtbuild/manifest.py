@@ -46,6 +46,7 @@ class Overhead:
 
     casts: int = 0
     multiplies: int = 0
+    offsets: int = 0  # Adds that follow some of those multiplies.
     pairs: int = 0  # Q/DQ pairs on activations.
     unfused_pairs: int = 0  # Those whose Q does not follow a quantized layer that it can be folded into.
     unfused_adds: int = 0  # Residual adds whose skip input recovery left in float.

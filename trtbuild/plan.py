@@ -26,6 +26,18 @@ class Rescale:
 
 
 @dataclass(frozen=True)
+class Multiplier:
+    """Smoothing that could not be folded: a tensor is quantized as `tensor * factors + offsets`."""
+
+    factors: np.ndarray
+    offsets: np.ndarray | None = None
+
+    def __call__(self, values: np.ndarray) -> np.ndarray:
+        scaled = values * self.factors
+        return scaled if self.offsets is None else np.add(scaled, self.offsets, out=scaled)
+
+
+@dataclass(frozen=True)
 class BiasShift:
     """Add `values` to a node's constant input, which is created if the node has none there."""
 
@@ -49,7 +61,7 @@ class Plan:
     layers: dict[str, Choice]  # By node name.
     scales: dict[str, float] = field(default_factory=dict)  # Tensor name to range / 127, a float32.
     rescales: list[Rescale] = field(default_factory=list)
-    multipliers: dict[str, np.ndarray] = field(default_factory=dict)  # Smoothing that could not be folded.
+    multipliers: dict[str, Multiplier] = field(default_factory=dict)  # By tensor.
     multiplied_scales: dict[str, float] = field(default_factory=dict)  # The scales of those tensors once multiplied.
     tuned: dict[str, Tuned] = field(default_factory=dict)
     scale_fields: dict[str, list[str]] = field(default_factory=dict)  # By op type, for INT8 plugins.

@@ -62,8 +62,8 @@ def facts(record: Manifest) -> list[tuple[str, str]]:
             "Added",
             f"{added.pairs} Q/DQ pairs ({added.unfused_pairs} unfused), {added.casts} casts, "
             f"{added.multiplies} multiplies"
-            + f"; {added.unfused_adds} residual adds left unfused"
-            * bool(added.unfused_adds),
+            + f" and {added.offsets} offsets" * bool(added.offsets)
+            + f"; {added.unfused_adds} residual adds left unfused" * bool(added.unfused_adds),
         ),
     ]
     if record.engine_validation:

@@ -14,7 +14,6 @@ DEAD_CHANNEL_DB = 2.0
 LEAST_EQUAL = 0.95  # Of integer and boolean outputs.
 # Class scores within this much of the gate must also keep this share of top classes.
 CLASS_DOUBT_DB, LEAST_AGREEMENT = 12.0, 0.965
-LEADING_OFFSET_DB = 10.0  # The leading classes' SQNR is typically this much above the whole output's.
 LEAST_CONFIDENCE_KEPT = 0.85
 FEW_SAMPLES = 16
 
@@ -63,14 +62,17 @@ def allowance(group: Group) -> float:
     return 0.0 if group.axis is None else GROUP_ALLOWANCE_DB
 
 
-def quality(comparison: Comparison) -> float:
-    """One figure for recovery to raise: the lowest SQNR of any output or group, on the scale of whole outputs."""
+def quality(comparison: Comparison, leading_offset: float) -> float:
+    """One figure for recovery to raise: the lowest SQNR of any output or group, on the scale of whole outputs.
+
+    Class scores count by their leading classes, less `leading_offset`.
+    """
     figures = [math.inf]
     for output in comparison.outputs.values():
         if output.not_finite or output.wrong_shapes:
             return -math.inf
         groups = [group.sqnr + allowance(group) for group in output.groups()]
-        figures += [_leading_sqnr(output) - LEADING_OFFSET_DB] if output.classes.are_recognised else groups
+        figures += [_leading_sqnr(output) - leading_offset] if output.classes.are_recognised else groups
     return min(figures)
 
 

@@ -42,7 +42,7 @@ def probe(
 
     def step(index: int, part: Part, twin: Callable[[Values], Values], sample: int) -> np.ndarray:
         clean, running = states[sample]
-        made, alone, so_far = part.run(clean), twin(clean), twin(running)
+        made, alone, so_far = part.run(clean), twin({**feeds[sample], **clean}), twin({**feeds[sample], **running})
         states[sample] = advanced(clean, made, part), advanced(running, so_far, part)
         outputs = executor.run(advanced(clean, alone, part), start=index + 1)
         cost = _cost(truths[sample], outputs, groups, batch_of(feeds[sample]))
@@ -51,7 +51,9 @@ def probe(
     parts = []
     with progress.task("Ranking layers", len(executor.parts)) as advance, np.errstate(all="ignore"):
         for index, part in enumerate(executor.parts):
-            twin = executor.runner(rounded, rounded.upstream(part.outputs, set(part.inputs)), part.inputs, part.outputs)
+            # A twin may read an FP16 input itself, where the float part reads it through a cast.
+            inputs = list(dict.fromkeys([*part.inputs, *feeds[0]]))
+            twin = executor.runner(rounded, rounded.upstream(part.outputs, set(inputs)), inputs, part.outputs)
             figures = parallel.ordered_map(partial(step, index, part, twin), range(len(feeds)), workers)
             cost, signal, local, running = np.mean(list(figures), axis=0).tolist()
             ratios = (round(decibels(signal, noise), 1) for noise in (local, running))

@@ -17,8 +17,9 @@ from trtbuild.graph.writer import typed_graph
 from trtbuild.plan import Plan
 from trtbuild.planning.precision import Demotions
 
-# (dB that recovery aims for, the most of the multiply-accumulates that may go back to float for it)
-LADDER = ((28.0, 0.095), (22.0, 0.195), (20.0, 0.295))
+# The dB that recovery aims for; the same for the leading classes of class scores, where a near tie is enough to change
+# an answer; and the most of the multiply-accumulates that may go back to float for it.
+LADDER = ((28.0, 44.0, 0.095), (22.0, 32.0, 0.195), (21.0, 28.0, 0.295))
 WORTH = 1.0  # Short of the gate, a layer must cause this many times its share of the run time in error.
 MARGIN_DB = 1.5  # Over the gate, because the gate sees other samples.
 PROBE_PASSES = 200
@@ -67,17 +68,18 @@ class Search:
         comparison = self._measure(plan)
         first = self.judge.diagnose(plan, comparison, PROBE_PASSES)
         moves, noise, spent = self._moves(plan, first), sum(part.cost for part in first.parts), 0.0
-        rungs = [(math.inf, 0.3 * self.effort)] if self.effort else list(LADDER)
+        rungs = [(60.0, 60.0, 0.3 * self.effort)] if self.effort else list(LADDER)
         for _ in range(len(rungs) + _ROUNDS):
-            quality = gate.quality(comparison)
             if rungs:
-                chosen = _choose(moves, noise, quality, rungs[0][0], rungs.pop(0)[1] - spent)
+                aim, leading_aim, budget = rungs.pop(0)
+                chosen = _choose(moves, noise, gate.quality(comparison, leading_aim - aim), aim, budget - spent)
             elif gate.judge(comparison, self._least).passed:
                 break
             else:
                 if not any(move.part.cost > noise * 1e-3 for move in moves) and demotions:  # What is left is FP16's.
                     again = self.judge.diagnose(plan, comparison, PROBE_PASSES)
                     moves, noise = self._moves(plan, again), sum(part.cost for part in again.parts)
+                quality = gate.quality(comparison, 0)
                 if not (chosen := _choose(moves, noise, quality, max(self._least + 0.5, quality + 1.5), math.inf)):
                     break
             for move in chosen:

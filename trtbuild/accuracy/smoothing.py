@@ -1,41 +1,26 @@
 """Channel smoothing: evening out a tensor's channels so that one INT8 scale suits them all.
 
 Dividing a channel by s and multiplying the weights that read it by s changes nothing in float. Where the division can
-be folded into the layers that make the tensor it costs nothing; elsewhere it takes one Mul before the Q.
+be folded into the layers that make the tensor it costs nothing; elsewhere it takes one Mul before the Q. An Add
+beside that Mul can also centre a tensor that is mostly positive, as after GELU or SiLU, which halves its steps.
 """
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
 from onnx import NodeProto
 
 from trtbuild import parallel
+from trtbuild.accuracy import noise
 from trtbuild.calibration.statistics import Channels
-from trtbuild.graph import protos, weights
-from trtbuild.graph.layers import Layer
+from trtbuild.graph import protos
+from trtbuild.graph.layers import Layer, bias_site
 from trtbuild.graph.model import attribute
 from trtbuild.graph.network import Network
-from trtbuild.plan import Rescale
+from trtbuild.plan import Multiplier, Rescale
 
-# s = activation peak ** a / weight peak ** b, for each (a, b).
-STRENGTHS = (
-    (0, 0),
-    (0.25, 0),
-    (0.5, 0),
-    (0.65, 0),
-    (0.8, 0),
-    (1, 0),
-    (0.5, 0.5),
-    (0.65, 0.35),
-    (0.8, 0.2),
-    (0.5, 0.25),
-)
-WEIGHT_NOISE_LEFT = 0.4  # The share of nearest rounding's error that error-compensating rounding leaves.
-LEAST_GAIN_FOR_MUL = 1.26  # 1 dB.
-UNSEEN_CLIPPING = 32.0  # How many values an unseen sample is taken to clip, where it reaches past a channel's range.
-QUIET_FLOOR = 0.25  # Of the median channel's peak.
-_WEIGHT_ROWS = 128  # Output channels sampled to estimate weight noise.
+LEAST_GAIN_FOR_NODE = 1.26  # 1 dB, for each node that is added.
 
 # f(x / s) = f(x) / s for each channel of their first input.
 _ELEMENTWISE = ("Identity", "LeakyRelu", "PRelu", "Relu")
@@ -45,7 +30,7 @@ _SPATIAL = ("AveragePool", "GlobalAveragePool", "GlobalMaxPool", "MaxPool")
 @dataclass(frozen=True)
 class Smoothing:
     rescales: list[Rescale] = field(default_factory=list)
-    multipliers: dict[str, np.ndarray] = field(default_factory=dict)  # Tensor to 1 / s, shaped to broadcast.
+    multipliers: dict[str, Multiplier] = field(default_factory=dict)
 
 
 @dataclass
@@ -71,24 +56,40 @@ def smooth(
                 families.append(family or _Family([layer.activation], readers))
             seen.update(family.tensors if family else [layer.activation])
 
-    def choose(family: _Family) -> tuple[np.ndarray, float]:
-        readers = [each for each in family.readers if each.name in quantized and each.activation in channels]
-        return _best_factors(
-            [_Reader(each, network.graph.array(each.weight), channels[each.activation]) for each in readers]
-        )
+    def choose(family: _Family) -> Smoothing:
+        measured = (each for each in family.readers if each.name in quantized and each.activation in channels)
+        readers = [noise.Reader(each, network.graph.array(each.weight), channels[each.activation]) for each in measured]
+        return _folded(family, readers) if family.makers else _multiplied(network, family, readers)
 
     result = Smoothing()
-    for family, (factors, gain) in zip(families, parallel.ordered_map(choose, families, workers), strict=True):
-        if family.makers and gain > 1.02:
-            result.rescales.extend(
-                Rescale(node, index, (1 / factors).reshape(shape)) for node, index, shape in family.makers
-            )
-            result.rescales.extend(
-                Rescale(each.name, each.weight_index, each.along_inputs(factors)) for each in family.readers
-            )
-        elif not family.makers and gain > LEAST_GAIN_FOR_MUL:
-            result.multipliers[family.tensors[0]] = family.readers[0].along_channels(1 / factors)
+    for each in parallel.ordered_map(choose, families, workers):
+        result.rescales.extend(each.rescales)
+        result.multipliers.update(each.multipliers)
     return result
+
+
+def _folded(family: _Family, readers: list[noise.Reader]) -> Smoothing:
+    factors, gain = noise.best_factors(readers, centred=False)
+    if gain < 1.02:
+        return Smoothing()
+    divided = [Rescale(node, index, (1 / factors).reshape(shape)) for node, index, shape in family.makers]
+    return Smoothing(
+        divided + [Rescale(each.name, each.weight_index, each.along_inputs(factors)) for each in family.readers]
+    )
+
+
+def _multiplied(network: Network, family: _Family, readers: list[noise.Reader]) -> Smoothing:
+    factors, gain = noise.best_factors(readers, centred=False)
+    shaped = family.readers[0].along_channels
+    # The readers' biases take the offset back out. Padding would stand for the wrong value.
+    if all(bias_site(network.graph, each) and not each.is_padded for each in family.readers):
+        centred, more = noise.best_factors(readers, centred=True)
+        if more > max(gain, LEAST_GAIN_FOR_NODE) * LEAST_GAIN_FOR_NODE:
+            offsets = -readers[0].centres.astype(np.float32) / centred
+            return Smoothing(multipliers={family.tensors[0]: Multiplier(shaped(1 / centred), shaped(offsets))})
+    return Smoothing(
+        multipliers={family.tensors[0]: Multiplier(shaped(1 / factors))} if gain > LEAST_GAIN_FOR_NODE else {}
+    )
 
 
 def layers_reading(network: Network, tensor: str) -> list[Layer]:
@@ -181,45 +182,3 @@ def _fold_into(
         family.makers.append((node.name, constants[0], broadcast))
         return [] if op == "Mul" else [(node.input[1 - constants[0]], trailing)]
     return _commuting_inputs(network, node, trailing)
-
-
-class _Reader:
-    """A model of one layer's quantization noise, relative to its signal, as a function of s."""
-
-    def __init__(self, layer: Layer, weight: np.ndarray, seen: Channels) -> None:
-        self.layer, self.seen = layer, seen
-        by_channel = layer.as_matrix(weight).reshape(layer.groups, -1, layer.channels // layer.groups, layer.taps)
-        self.energy = np.einsum("goct,goct->gc", by_channel, by_channel).reshape(-1).astype(np.float64)
-        sampled = by_channel[:, :: max(by_channel.shape[1] // _WEIGHT_ROWS, 1)]
-        self.peaks = weights.largest_magnitude(sampled, (3,))
-        self.rows_sampled = sampled.shape[1] / by_channel.shape[1]
-        self.power = seen.squares / max(seen.count, 1)
-        self.signal = max(float(self.energy @ self.power), 1e-300)
-
-    def noise(self, factors: np.ndarray, unseen_factors: np.ndarray) -> float:
-        """`unseen_factors` come from the same rule without each channel's largest sample, which stands for new data."""
-        seen, groups = self.seen, self.layer.groups
-        step = (seen.peaks / factors).max() / 127 * factors
-        rounding = np.minimum(step**2 / 12, self.power)
-        reach = (seen.runners_up / unseen_factors).max() * unseen_factors
-        clipping = np.maximum(seen.peaks - reach, 0) ** 2 * UNSEEN_CLIPPING / max(seen.count, 1)
-        weight_steps = (self.peaks * factors.reshape(groups, 1, -1)).max(axis=2).astype(np.float64) / 127
-        input_power = (self.power / factors**2).reshape(groups, -1).sum(axis=1) * self.layer.taps
-        weight_noise = (weight_steps**2).sum(axis=1) @ input_power / 12 / self.rows_sampled
-        return float(self.energy @ (rounding + clipping) + WEIGHT_NOISE_LEFT * weight_noise) / self.signal
-
-
-def _best_factors(readers: Sequence[_Reader]) -> tuple[np.ndarray, float]:
-    """The s with the least noise over `readers`, and the factor by which it lowers the noise."""
-
-    def envelope(rows: list[np.ndarray]) -> np.ndarray:
-        joint = np.max([row / max(row.max(), 1e-30) for row in rows], axis=0).astype(np.float64)
-        # A channel that was dead or nearly so in calibration may wake up later, and must not be blown up.
-        return np.maximum(joint, np.median(joint[joint > 0]) * QUIET_FLOOR) if joint.any() else joint + 1
-
-    peaks, runners_up = envelope([r.seen.peaks for r in readers]), envelope([r.seen.runners_up for r in readers])
-    weight_peaks = envelope([reader.peaks.max(axis=1).reshape(-1) for reader in readers])
-    options = [(peaks**a / weight_peaks**b, runners_up**a / weight_peaks**b) for a, b in STRENGTHS]
-    noises = [sum(reader.noise(*option) for reader in readers) for option in options]
-    best = options[int(np.argmin(noises))][0]
-    return (best / np.median(best)).astype(np.float32), noises[0] / max(min(noises), 1e-300)

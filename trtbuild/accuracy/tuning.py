@@ -16,14 +16,15 @@ from trtbuild.calibration.statistics import Observation, Statistics, Watch
 from trtbuild.data.samples import SampleSet
 from trtbuild.graph import weights
 from trtbuild.graph.executor import Executor
-from trtbuild.graph.layers import Layer
-from trtbuild.graph.model import Graph, attribute
+from trtbuild.graph.layers import Layer, bias_site
+from trtbuild.graph.model import Graph
 from trtbuild.graph.network import Network
 from trtbuild.graph.plugins import Reference
-from trtbuild.plan import BiasShift, Tuned
+from trtbuild.plan import BiasShift, Multiplier, Tuned
 from trtbuild.recipe.schema import Algorithm
 
 _ROWS = 4096  # Inputs sampled for each layer, memory allowing.
+_SHALLOW = 256  # Layers with fewer inputs than this get more rows, which cost little and steady the bias correction.
 _ROW_BYTES = 400 << 20
 _MULTIPLIED = "\0multiplied"  # Tells a tensor after its multiplier from the tensor itself.
 
@@ -94,11 +95,11 @@ def _row_key(layer: Layer) -> tuple[object, ...]:
 
 def _allocate(layers: list[Layer], measured: Statistics, samples: int) -> dict[tuple[object, ...], _Rows]:
     distinct = {_row_key(layer): layer for layer in layers}
-    width = sum(layer.channels * layer.taps for layer in distinct.values())
+    width = sum(max(layer.channels * layer.taps, _SHALLOW) for layer in distinct.values())
     total = min(_ROWS, _ROW_BYTES // 2 // max(width, 1))
     allocated = {}
     for key, layer in distinct.items():
-        wanted = min(total, max(16 * layer.depth, 1024))
+        wanted = int(total * np.clip(_SHALLOW / (layer.channels * layer.taps), 1, 4))
         each = max(min(-(-wanted // samples), layer.positions(measured.shapes[layer.activation])), 1)
         values = np.zeros((samples, each, layer.channels, layer.taps), np.int16)
         allocated[key] = _Rows(layer, values, np.ones(samples, np.float32), np.zeros(samples, int))
@@ -108,7 +109,7 @@ def _allocate(layers: list[Layer], measured: Statistics, samples: int) -> dict[t
 def _observe(
     graph: Graph,
     watch: Watch,
-    multipliers: Mapping[str, np.ndarray],
+    multipliers: Mapping[str, Multiplier],
     rows: Mapping[tuple[object, ...], _Rows],
     samples: SampleSet,
     references: Mapping[str, Reference],
@@ -128,7 +129,7 @@ def _observe(
         def see(name: str, values: np.ndarray) -> None:
             recorder(name, values)
             if name in multipliers:
-                recorder(name + _MULTIPLIED, values := values * multipliers[name])
+                recorder(name + _MULTIPLIED, values := multipliers[name](values))
             for each in readers.get(name, ()):
                 each.record(index, values)
 
@@ -139,13 +140,13 @@ def _observe(
 
 
 def _tune_layer(
-    graph: Graph, layer: Layer, multiplier: np.ndarray | None, rows: np.ndarray, step: float
+    graph: Graph, layer: Layer, multiplier: Multiplier | None, rows: np.ndarray, step: float
 ) -> tuple[Tuned, np.ndarray]:
     """The tuned layer, and the further shift of its bias that makes up for rounding its input to `step`."""
     weight = weights.multiplied(graph, layer, multiplier)
     scales = weights.channel_scales(layer, weight, "int8")
     steps = layer.as_matrix(weight / layer.along_outputs(scales))
-    site = _bias_site(graph, layer)
+    site = bias_site(graph, layer)
     mean = rows.mean(axis=0)
     drift = _mean_rounded(rows, step) - mean
     if site:
@@ -154,7 +155,10 @@ def _tune_layer(
     bias, input_shift = None, np.zeros(0, np.float32)
     if site:
         node, index, gain = site
-        weight_shift = ((steps - codes) @ mean[:, :, None]).reshape(-1) * scales * np.float32(gain)
+        missing = (steps - codes) @ mean[:, :, None]
+        if multiplier and multiplier.offsets is not None:
+            missing -= steps @ multiplier.offsets.repeat(layer.taps).reshape(layer.groups, -1, 1)
+        weight_shift = missing.reshape(-1) * scales * np.float32(gain)
         input_shift = -(steps @ drift[:, :, None]).reshape(-1) * scales * np.float32(gain)
         bias = BiasShift(node, index, weight_shift)
     return Tuned(layer.from_matrix(codes), scales, bias, multiplier is not None), input_shift
@@ -163,21 +167,3 @@ def _tune_layer(
 def _mean_rounded(rows: np.ndarray, step: float) -> np.ndarray:
     rounded = rows * np.float32(1 / step)
     return np.rint(rounded, out=rounded).clip(-128, 127, out=rounded).mean(axis=0) * np.float32(step)
-
-
-def _bias_site(graph: Graph, layer: Layer) -> tuple[str, int, float] | None:
-    """The constant input that is added to the layer's product, and the factor that a shift of it needs."""
-    node = layer.node
-    if not layer.weight_index:
-        return None
-    if layer.op != "MatMul":
-        bias, beta = [*node.input, ""][2], attribute(node, "beta", 1.0)
-        return (
-            (node.name, 2, attribute(node, "alpha", 1.0) / beta)
-            if beta and (not bias or bias in graph.weights)
-            else None
-        )
-    reader = graph.only_consumer(node.output[0])
-    if reader is None or reader.op_type != "Add":
-        return None
-    return next(((reader.name, index, 1.0) for index, name in enumerate(reader.input) if name in graph.weights), None)

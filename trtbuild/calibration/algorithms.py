@@ -15,7 +15,7 @@ LEVELS = 128
 ENTROPY_BINS = 2048
 ENTROPY_STEP = 8  # Bins between candidates.
 ENTROPY_KEEPS = 99.9  # Percent. Divergence can favour clipping a whole mode away, so candidates start here.
-HEADROOM = 1.1  # For samples that calibration did not see.
+HEADROOM = 1.05  # For samples that calibration did not see.
 CLIPPING_WEIGHT = 256.0  # Clipping errors share a sign and cluster, so later layers do not average them out.
 LEAST_RANGE = 1e-9
 

@@ -66,8 +66,9 @@ def _write_inputs(folder: Path, samples: SampleSet, names: list[str], workers: i
 def _statistics(watch: Watch, found: Mapping[str, np.ndarray], reply: Mapping[str, Any]) -> Statistics:
     channels = {}
     for name, count in reply["counts"].items():
-        tops, seconds, squares = found[f"channels {name}"]
-        channels[name] = Channels(tops.astype(np.float32), seconds.astype(np.float32), squares, count)
+        *extremes, squares = found[f"channels {name}"]
+        tops, seconds, dips = (each.astype(np.float32) for each in extremes)
+        channels[name] = Channels(tops, seconds, dips, squares, count)
     peaks = {
         name: float(channels[name].peaks.max() if name in channels else found[f"peak {name}"].view(np.float32)[0])
         for name in (*watch.peaks, *watch.histograms)

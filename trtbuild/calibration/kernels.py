@@ -20,27 +20,32 @@ def peak_bits(bits: np.ndarray) -> int:
 
 
 @numba.njit(nogil=True, cache=True, fastmath={"reassoc", "contract"})
-def channel_moments(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """For [outer, channel, inner] float32: each channel's largest magnitude as bits, and its sum of squares."""
+def channel_moments(values: np.ndarray) -> np.ndarray:
+    """For [outer, channel, inner] float32: each channel's largest magnitude, deepest dip below 0 and sum of squares."""
     outer, channels, inner = values.shape
-    bits = values.view(np.uint32)
-    peaks, squares = np.zeros(channels, np.uint32), np.zeros(channels, np.float32)
+    bits, moments = values.view(np.uint32), np.zeros((3, channels), np.float32)
+    # With its sign bit, the most negative value has the largest bits.
+    peaks, dips, squares = moments[0].view(np.uint32), moments[1].view(np.uint32), moments[2]
     for first in range(outer):
         if inner == 1:
             row_bits, row = bits[first].reshape(channels), values[first].reshape(channels)
             for channel in range(channels):
                 peaks[channel] = max(peaks[channel], np.uint32(row_bits[channel] & np.uint32(_MAGNITUDE)))
+                dips[channel] = max(dips[channel], row_bits[channel])
                 squares[channel] += row[channel] * row[channel]
             continue
         for channel in range(channels):
             row_bits, row = bits[first, channel], values[first, channel]
-            top, total = peaks[channel], np.float32(0)
+            top, dip, total = peaks[channel], dips[channel], np.float32(0)
             for index in range(inner):
                 top = max(top, np.uint32(row_bits[index] & np.uint32(_MAGNITUDE)))
+                dip = max(dip, row_bits[index])
                 total += row[index] * row[index]
-            peaks[channel] = top
+            peaks[channel], dips[channel] = top, dip
             squares[channel] += total
-    return peaks, squares
+    for channel in range(channels):
+        moments[1, channel] = max(-moments[1, channel], np.float32(0))
+    return moments
 
 
 @numba.njit(nogil=True, cache=True)

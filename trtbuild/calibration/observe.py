@@ -49,14 +49,13 @@ class Recorder:
             self.seen[name] = Reduced(_as_float(kernels.peak_bits(bits)), values.shape)
             return
         axis = self.watch.histograms[name]
-        peaks, squares = kernels.channel_moments(values.reshape(split_at(values.shape, axis)))
-        top = int(peaks.max(initial=0))
+        moments = kernels.channel_moments(values.reshape(split_at(values.shape, axis)))
+        top = int(moments[0].view(np.uint32).max(initial=0))
         if not math.isfinite(peak := _as_float(top)):
             raise not_finite(name, self.sample)
         floor = max((top >> 16) - WINDOW, 0)
         first, counts = trimmed(kernels.count_bins(bits, floor, WINDOW + 1), floor)
-        moments = None if axis is None else np.stack([peaks.view(np.float32), squares])
-        self.seen[name] = Reduced(peak, values.shape, first, counts, moments)
+        self.seen[name] = Reduced(peak, values.shape, first, counts, None if axis is None else moments)
 
     def observation(self) -> Observation:
         return observation_of(self.watch, self.seen)
@@ -64,7 +63,7 @@ class Recorder:
 
 def observation_of(watch: Watch, seen: Mapping[str, Reduced]) -> Observation:
     every = [seen[name] for name in (*watch.peaks, *watch.histograms)]
-    sizes, counts, moments = [], [np.zeros(0, np.uint32)], [np.zeros((2, 0), np.float32)]
+    sizes, counts, moments = [], [np.zeros(0, np.uint32)], [np.zeros((3, 0), np.float32)]
     for each in every[len(watch.peaks) :]:
         assert each.counts is not None
         width = 0 if each.moments is None else each.moments.shape[1]

@@ -45,13 +45,15 @@ class Histogram:
 class Channels:
     peaks: np.ndarray  # The largest magnitude of each channel.
     runners_up: np.ndarray  # The same without the sample that holds it: how far an unseen sample may reach past.
+    dips: np.ndarray  # How far each channel goes below 0.
     squares: np.ndarray  # Sums of squares.
     count: int  # Values in each channel.
 
     def __add__(self, other: "Channels") -> "Channels":
         second = np.maximum(np.minimum(self.peaks, other.peaks), np.maximum(self.runners_up, other.runners_up))
         squares = np.add(self.squares, other.squares, dtype=np.float64)
-        return Channels(np.maximum(self.peaks, other.peaks), second, squares, self.count + other.count)
+        peaks, dips = np.maximum(self.peaks, other.peaks), np.maximum(self.dips, other.dips)
+        return Channels(peaks, second, dips, squares, self.count + other.count)
 
 
 @dataclass(frozen=True)
@@ -77,7 +79,7 @@ class Observation:
     peaks: np.ndarray  # Of `Watch.peaks`, then of `Watch.histograms`.
     sizes: np.ndarray  # For each histogram: its first bin, its bins, its channels, and the values in a channel.
     counts: np.ndarray
-    moments: np.ndarray  # Peaks and sums of squares, [2, all channels].
+    moments: np.ndarray  # Peaks, dips and sums of squares, [3, all channels].
     shapes: list[list[int]]
 
 
@@ -96,8 +98,8 @@ def merge(watch: Watch, observations: Iterable[Observation]) -> Statistics:
             histogram = Histogram(first, seen.counts[bin_at : (bin_at := bin_at + bins)], peak)
             histograms[name] = histograms[name] + histogram if name in histograms else histogram
             if width:
-                tops, squares = seen.moments[:, channel_at : (channel_at := channel_at + width)]
-                each = Channels(tops, np.zeros_like(tops), squares, count)
+                tops, dips, squares = seen.moments[:, channel_at : (channel_at := channel_at + width)]
+                each = Channels(tops, np.zeros_like(tops), dips, squares, count)
                 channels[name] = channels[name] + each if name in channels else each
     return Statistics(
         dict(zip([*watch.peaks, *watch.histograms], peaks.tolist(), strict=True)), histograms, channels, shapes

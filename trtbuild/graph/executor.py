@@ -24,6 +24,7 @@ Values = dict[str, Any]
 _PART_WEIGHT_BYTES = 128 << 20
 _PART_OBSERVED = 64
 _PART_NODES = 1000
+_UNSOUND = ["ReluQuantRewrite", "ClipQuantRewrite"]  # They drop the activation before an FP8 Q.
 
 
 @cache
@@ -65,7 +66,9 @@ class Session:
         if large:
             options.add_external_initializers(list(large), arrays)
         with _explained("load the model"):
-            self._session = ort.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
+            self._session = ort.InferenceSession(
+                model.SerializeToString(), options, ["CPUExecutionProvider"], disabled_optimizers=_UNSOUND
+            )
         self._inputs = [each.name for each in graph.inputs]
         self._outputs = graph.output_names
 

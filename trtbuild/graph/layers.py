@@ -116,6 +116,11 @@ class Layer:
         outputs = [(n + pad - span) // s + 1 for n, pad, span, s in zip(sizes, total, spans, strides, strict=True)]
         return strides, dilations, before, outputs
 
+    @property
+    def is_padded(self) -> bool:
+        same = attribute(self.node, "auto_pad", b"").startswith(b"SAME") and self.taps > 1
+        return same or any(attribute(self.node, "pads", ()))
+
     def positions(self, shape: Sequence[int]) -> int:
         """How many times the whole weight is applied to an activation of `shape`."""
         if self.op == "Conv" and self.weight_index:
@@ -174,3 +179,21 @@ def find_layers(graph: Graph, types: protos.Types) -> dict[str, Layer]:
             if shape and all(shape):
                 layers[node.name] = Layer(node, constant[0], tuple(size or 0 for size in shape))
     return layers
+
+
+def bias_site(graph: Graph, layer: Layer) -> tuple[str, int, float] | None:
+    """The constant input that is added to the layer's product, and the factor that a shift of it needs."""
+    node = layer.node
+    if not layer.weight_index:
+        return None
+    if layer.op != "MatMul":
+        bias, beta = [*node.input, ""][2], attribute(node, "beta", 1.0)
+        return (
+            (node.name, 2, attribute(node, "alpha", 1.0) / beta)
+            if beta and (not bias or bias in graph.weights)
+            else None
+        )
+    reader = graph.only_consumer(node.output[0])
+    if reader is None or reader.op_type != "Add":
+        return None
+    return next(((reader.name, index, 1.0) for index, name in enumerate(reader.input) if name in graph.weights), None)

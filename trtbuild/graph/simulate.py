@@ -1,7 +1,7 @@
 """FP32 graphs derived from a typed one: what its engine should compute, and its float twin."""
 
 import numpy as np
-from onnx import NodeProto, helper
+from onnx import NodeProto, TensorProto, helper
 
 from trtbuild.graph import floats, names, protos
 from trtbuild.graph.model import DQ, Derived, Graph, Q, attribute, edited, is_custom
@@ -58,19 +58,21 @@ def _with_float_plugins(graph: Graph) -> Graph:
     def twin(op: str, model: NodeProto, source: str, target: str) -> NodeProto:
         return helper.make_node(op, [source, *model.input[1:]], [target], namer(f"{target}/{op}"))
 
+    in_float: dict[str, str] = {}  # A plugin's INT8 output to what its reference gives.
     for node in graph.nodes:
         if not is_custom(node):
             nodes.append(node)
             continue
-        node, after = edited(node), []
+        node, after = edited(node, [in_float.get(name, name) for name in node.input]), []
         for index, name in enumerate(node.input):
             if (source := graph.producer.get(name)) is not None and source.op_type == Q:
                 node.input[index] = namer(f"{name}/float")
                 nodes.append(twin(DQ, source, name, node.input[index]))
         for index, name in enumerate(node.output):
-            if (reader := graph.only_consumer(name)) is not None and reader.op_type == DQ:
-                node.output[index] = namer(f"{name}/float")
-                hints[name] = helper.make_tensor_value_info(node.output[index], floats.FLOAT, None)
-                after.append(twin(Q, reader, node.output[index], name))
+            if name in hints and hints[name].type.tensor_type.elem_type == TensorProto.INT8:
+                reader = next((each for each in graph.consumers[name] if each.op_type == DQ), None)
+                node.output[index] = in_float[name] = name if reader is None else namer(f"{name}/float")
+                hints[name] = helper.make_tensor_value_info(in_float[name], floats.FLOAT, None)
+                after += [] if reader is None else [twin(Q, reader, in_float[name], name)]
         nodes += [node, *after]
     return graph.with_(nodes=nodes, hints=list(hints.values()))

@@ -9,7 +9,7 @@ import numpy as np
 from trtbuild.graph.layers import Layer
 from trtbuild.graph.model import Derived, Graph, Weight, edited
 from trtbuild.graph.names import Namer
-from trtbuild.plan import SMOOTHED, Rescale
+from trtbuild.plan import SMOOTHED, Multiplier, Rescale
 
 LARGEST = {"int8": 127.0, "fp8": 448.0}
 DTYPES = {"int8": np.dtype(np.int8), "fp8": np.dtype(ml_dtypes.float8_e4m3fn)}
@@ -33,10 +33,10 @@ def nearest_codes(layer: Layer, weight: np.ndarray, scales: np.ndarray, precisio
     return steps.clip(-LARGEST[precision], LARGEST[precision], out=steps).astype(DTYPES[precision])
 
 
-def multiplied(graph: Graph, layer: Layer, multiplier: np.ndarray | None) -> np.ndarray:
+def multiplied(graph: Graph, layer: Layer, multiplier: Multiplier | None) -> np.ndarray:
     """The layer's weight for an input that has been through `multiplier`."""
     weight = graph.array(layer.weight)
-    return weight if multiplier is None else weight / layer.along_inputs(multiplier.reshape(-1))
+    return weight if multiplier is None else weight / layer.along_inputs(multiplier.factors.reshape(-1))
 
 
 def rescaled(graph: Graph, rescales: Sequence[Rescale]) -> Graph:

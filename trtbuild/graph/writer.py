@@ -76,7 +76,6 @@ class _Writer:
         if name in self.graph.exposed:
             node.output[index] = self.namer(f"{name}/{PRECISION_OF[elem]}")
             self.nodes.append(floats.cast(node.output[index], name, FLOAT, self.namer(f"{name}/fp32")))
-            self.forms[name] = {elem: node.output[index], FLOAT: name}
         else:
             self.forms[name] = {elem: name}
 
@@ -142,11 +141,19 @@ class _Writer:
         source = self._as(tensor, FLOAT)
         scale = (self.plan.multiplied_scales if multiplied else self.plan.scales)[tensor]
         if multiplied:
-            if ("factors", tensor) not in self.made:
-                self.made["factors", tensor] = self._constant(f"{tensor}/smoothing", self.plan.multipliers[tensor])
-            tensor = source = self._added("Mul", [source, self.made["factors", tensor]], tensor + SMOOTHED)
+            tensor = source = self._multiplied(tensor, source)
         parameters = self._parameters(tensor, scale, precision)
         return self._added(Q, [source, *parameters], f"{tensor}/{precision}"), tensor, parameters
+
+    def _multiplied(self, tensor: str, source: str) -> str:
+        if ("smoothed", tensor) not in self.made:
+            multiplier, name = self.plan.multipliers[tensor], tensor + SMOOTHED
+            factors = self._constant(f"{tensor}/factors", multiplier.factors)
+            result = self._added("Mul", [source, factors], name if multiplier.offsets is None else f"{tensor}/scaled")
+            if multiplier.offsets is not None:
+                result = self._added("Add", [result, self._constant(f"{tensor}/offsets", multiplier.offsets)], name)
+            self.made["smoothed", tensor] = result
+        return self.made["smoothed", tensor]
 
     def _dequantized(self, tensor: str, precision: str, multiplied: bool) -> str:
         quantized, base, parameters = self._quantized(tensor, precision, multiplied)
@@ -181,12 +188,22 @@ class _Writer:
             self._quantized(name, "int8")[0] if index in choice.quantized else self._as(name, FLOAT)
             for index, name in enumerate(node.input)
         ]
-        raw = {name: self.namer(f"{name}/raw") for name in made}
+        raw = {name: name if self._only_int8_plugins_read(name) else self.namer(f"{name}/raw") for name in made}
         self.nodes.append(edited(node, inputs, [raw.get(name, name) for name in node.output], **fields))
         for name in made:
             self.hints[name] = helper.make_tensor_value_info(raw[name], TensorProto.INT8, protos.dims(self.types[name]))
             parameters = self._parameters(name, self.plan.scales[name], "int8")
-            self.nodes.append(helper.make_node(DQ, [raw[name], *parameters], [name], self.namer(f"{name}/dequantize")))
+            self.made[Q, name, *parameters], self.made[DQ, raw[name], *parameters] = raw[name], name  # For its readers.
+            if raw[name] != name:
+                self.nodes.append(
+                    helper.make_node(DQ, [raw[name], *parameters], [name], self.namer(f"{name}/dequantize"))
+                )
+
+    def _only_int8_plugins_read(self, tensor: str) -> bool:
+        readers = self.graph.consumers[tensor]
+        return tensor not in self.graph.exposed and all(
+            is_custom(each) and self.plan.layers[each.name].quantized for each in readers
+        )
 
 
 def _rounded(layer: Layer, weight: Weight, scales: np.ndarray, precision: str) -> Derived:

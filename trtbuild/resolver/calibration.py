@@ -79,6 +79,11 @@ class LayoutStage:
         needed = ranges.scaled_tensors(network, inputs)
         self.table_notes(needed)
         fixed = {name for name, setting in self.pins.tensors.items() if isinstance(setting, float)}
+        # An INT8 plugin's tensors have one scale for the plugin and its neighbours alike.
+        plugins = {
+            name: each for name, each in inputs.items() if network.graph.by_name[name].op_type in network.plugins
+        }
+        fixed.update(ranges.scaled_tensors(network, plugins))
         return Layout(
             watch=ranges.watch_for(network, inputs),
             needed=needed,

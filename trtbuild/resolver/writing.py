@@ -37,6 +37,9 @@ def _table_scales(typed: Graph, plan: Plan) -> dict[str, float]:
         if node.op_type == Q and node.input[0] not in typed.weights and typed.array(node.input[2]).dtype == "int8":
             tensor = node.input[0] if node.input[0] in scales else origin(typed, node.input[0], ("Cast",))
             scales[tensor] = float(typed.array(node.input[1]).reshape(-1)[0])
+    for node in typed.nodes:  # Between a multiplier's two steps.
+        if node.op_type == "Add" and node.name not in plan.layers:
+            scales[node.input[0]] = 2 * scales[node.output[0]]
     order = [*(each.name for each in typed.inputs), *typed.producer]
     ordered = {name: scales[name] for name in order if name in scales}
     # Naming one rescaled weight marks the table as this graph's, so that it is never applied to the source model.
@@ -51,7 +54,7 @@ def _overhead(network: Network, typed: Graph, plan: Plan) -> Overhead:
     def is_fused(tensor: str) -> bool:
         node = typed.producer.get(tensor)
         if node is not None and node.name not in plan.layers:
-            return node.op_type == DQ or (node.op_type == "Mul" and is_fused(node.input[0]))
+            return node.op_type == DQ or (node.op_type in ("Mul", "Add") and is_fused(node.input[0]))
         return node is not None and (bool(plan.layers[node.name].quantized) or plan.layers[node.name].reason == FUSED)
 
     int8 = {name for name in network.layers if plan.layers[name].precision == "int8"}
@@ -59,6 +62,7 @@ def _overhead(network: Network, typed: Graph, plan: Plan) -> Overhead:
     return Overhead(
         casts=sum(node.op_type == "Cast" for node in added),
         multiplies=sum(node.op_type == "Mul" for node in added),
+        offsets=sum(node.op_type == "Add" for node in added),
         pairs=len(quantizers),
         unfused_pairs=sum(not is_fused(node.input[0]) for node in quantizers),
         unfused_adds=0 if network.carries_qdq else sum(not plan.layers[name].quantized for name in residuals),

@@ -35,30 +35,41 @@ extern "C" __global__ void peak(const unsigned* bits, long long size, unsigned* 
     if (threadIdx.x % 32 == 0) atomicMax(result, top);
 }
 
-// For [sample, outer, channel, inner]: each sample's peak and sum of squares in each channel.
+// For [sample, outer, channel, inner]: each sample's peak, dip below 0 and sum of squares in each channel.
 // `lanes` threads share a channel: 32 where `inner` is long, else 1.
 extern "C" __global__ void moments(const float* values, int samples, long long outer, int channels, long long inner,
-                                   int lanes, float* peaks, float* squares) {
+                                   int lanes, float* peaks, float* dips, float* squares) {
     long long thread = (long long)blockIdx.x * blockDim.x + threadIdx.x, slot = thread / lanes;
     if (slot >= (long long)samples * channels) return;
-    float top = 0, total = 0;
+    float top = 0, dip = 0, total = 0;
     for (long long row = 0; row < outer; row++) {
         const float* start = values + ((slot / channels * outer + row) * channels + slot % channels) * inner;
-        for (long long i = thread % lanes; i < inner; i += lanes) top = fmaxf(top, fabsf(start[i])), total += start[i] * start[i];
+        for (long long i = thread % lanes; i < inner; i += lanes) {
+            top = fmaxf(top, fabsf(start[i]));
+            dip = fmaxf(dip, -start[i]);
+            total += start[i] * start[i];
+        }
     }
-    for (int half = lanes / 2; half; half /= 2)
-        top = fmaxf(top, __shfl_down_sync(~0u, top, half)), total += __shfl_down_sync(~0u, total, half);
-    if (thread % lanes == 0) peaks[slot] = top, squares[slot] = total;
+    for (int half = lanes / 2; half; half /= 2) {
+        top = fmaxf(top, __shfl_down_sync(~0u, top, half));
+        dip = fmaxf(dip, __shfl_down_sync(~0u, dip, half));
+        total += __shfl_down_sync(~0u, total, half);
+    }
+    if (thread % lanes == 0) peaks[slot] = top, dips[slot] = dip, squares[slot] = total;
 }
 
-// Folds a batch's moments into the running [peak, runner-up, sum of squares] of each channel.
-extern "C" __global__ void fold(const float* peaks, const float* squares, int samples, int channels, double* running) {
+// Folds a batch's moments into the running [peak, runner-up, dip, sum of squares] of each channel.
+extern "C" __global__ void fold(const float* peaks, const float* dips, const float* squares, int samples, int channels,
+                                double* running) {
     int channel = blockIdx.x * blockDim.x + threadIdx.x;
     if (channel >= channels) return;
-    double top = running[channel], second = running[channels + channel], total = running[2 * channels + channel];
-    for (int sample = 0; sample < samples; sample++) {
-        double value = peaks[sample * channels + channel];
-        second = fmax(second, fmin(top, value)), top = fmax(top, value), total += squares[sample * channels + channel];
+    double* own = running + channel;
+    double top = own[0], second = own[channels], dip = own[2 * channels], total = own[3 * channels];
+    for (int slot = channel; slot < samples * channels; slot += channels) {
+        second = fmax(second, fmin(top, (double)peaks[slot]));
+        top = fmax(top, (double)peaks[slot]);
+        dip = fmax(dip, (double)dips[slot]);
+        total += squares[slot];
     }
-    running[channel] = top, running[channels + channel] = second, running[2 * channels + channel] = total;
+    own[0] = top, own[channels] = second, own[2 * channels] = dip, own[3 * channels] = total;
 }

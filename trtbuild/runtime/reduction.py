@@ -112,8 +112,8 @@ class _Reducer:
         with engine.stream:
             self.peaks = {name: cp.zeros(1, np.uint32) for name in (*peaks, *histograms) if name not in widths}
             self.histograms = {name: cp.zeros(1 << 15, np.uint64) for name in histograms}
-            self.channels = {name: cp.zeros((3, width)) for name, width in widths.items()}
-            self.work = [cp.empty(batch * max(widths.values(), default=1), np.float32) for _ in range(2)]
+            self.channels = {name: cp.zeros((4, width)) for name, width in widths.items()}
+            self.work = [cp.empty(batch * max(widths.values(), default=1), np.float32) for _ in range(3)]
         self.counts = dict.fromkeys(widths, 0)
 
     def _over(self, kernel: str, name: str, result: Any) -> None:

@@ -1,0 +1,86 @@
+import numpy as np
+import pytest
+from kit import IMAGE, chain, convnet, feeder_of, graph, normal, run, weight
+
+from trtbuild.accuracy import rounding
+from trtbuild.graph.layers import Layer
+
+GAINS = np.geomspace(0.01, 10, 16, dtype=np.float32)
+
+
+def gain_from_recovery(project, model):
+    project.write(model).build("recovery.enabled=false", "validation.enabled=false")
+    before = project.worst_sqnr()
+    assert project.build().int8_share == 1
+    return project.worst_sqnr() - before
+
+
+def test_smoothing_folds_into_the_layer_before_and_adds_no_node(project):
+    model = convnet(
+        wa=weight(16, 16, 3, 3) * GAINS[:, None, None, None], wb=weight(16, 16, 3, 3, seed=1) / GAINS[:, None, None]
+    )
+    assert gain_from_recovery(project, model) > 15
+    assert feeder_of(project.built, "b/int8").name == "Relu_b"
+
+
+def test_smoothing_that_cannot_be_folded_is_a_counted_multiply(project):
+    mix = weight(16, 32, 1, 1)
+    mix[:, 16:] /= 1000
+    model = convnet("u = Mul(b, big)  c = Concat<axis=1>(t, u)  y = Conv(c, mix)", big=np.float32(1000), mix=mix)
+    assert gain_from_recovery(project, model) > 15
+    added = [node.name for node in project.built.graph.node if node.op_type == "Mul" and node.name != "Mul_u"]
+    assert len(added) == project.manifest["overhead"]["multiplies"] and any(name.startswith("c/") for name in added)
+
+
+def test_a_positive_tensor_is_centred_and_the_bias_takes_the_offset_back(project):
+    model = graph(IMAGE, "s = Softplus(x)  y = Conv(s, w)", w=(16, 16, 1, 1))
+    assert gain_from_recovery(project, model) > 3 and project.manifest["overhead"]["offsets"] == 1
+
+
+def test_bias_correction_removes_the_mean_error_of_rounded_weights(project):
+    spiky = weight(16, 16, 1, 1)
+    spiky[:, 0] = 4
+    model = graph(IMAGE, "y = Conv(x, w)", w=spiky)
+    data = {"x": 5 + normal(64, 16, 8, 8)}
+    project.write(model, data).build("recovery.enabled=false")
+    before = project.worst_sqnr(data)
+    project.build()
+    assert project.worst_sqnr(data) > before + 2
+
+
+@pytest.mark.parametrize(("groups", "depth"), [(1, 72), (4, 18), (1, 2 * rounding.BLOCK)])
+def test_compensated_rounding_beats_nearest_on_unseen_correlated_inputs(groups, depth):
+    def inputs(seed):
+        rows = normal(3000, 8, seed=seed) @ normal(8, groups * depth) + 0.3 * normal(3000, groups * depth, seed=seed)
+        return rows.reshape(3000, groups, depth)
+
+    steps = (30 * normal(groups, 8, depth)).clip(-127, 127)
+    errors = [
+        np.einsum("god,ngd->ngo", steps - codes, inputs(2)).var()
+        for codes in (np.rint(steps), rounding.compensated_codes(steps, inputs(1), 9))
+    ]
+    assert errors[1] < errors[0] / 1.8
+
+
+def test_sampled_rows_are_what_a_convolution_multiplies():
+    model = graph(
+        "(float[2,4,7,6] x) => (float[2,6,4,2] y)",
+        "y = Conv<group=2, strides=[2,3], dilations=[1,2], pads=[1,2,1,0]>(x, w)",
+        w=weight(6, 2, 3, 3),
+    )
+    layer, x = Layer(model.graph.node[0], 1, (6, 2, 3, 3)), normal(2, 4, 7, 6)
+    rows = layer.rows(x, np.arange(layer.positions(x.shape))).reshape(-1, 2, 18)
+    product = np.einsum("god,ngd->ngo", layer.as_matrix(weight(6, 2, 3, 3)), rows)
+    np.testing.assert_allclose(
+        product.reshape(2, 4, 2, 6).transpose(0, 3, 1, 2), run(model, [{"x": x}])[0][0], atol=1e-5
+    )
+
+
+def test_only_the_layer_at_fault_goes_back_to_float(project):
+    result = project.write(chain(8), precision={"overrides": [{"tensors": "t4", "range": 0.4}]}).build()
+    assert [name for name, precision in project.precisions.items() if precision != "int8"] == ["Conv_t5"]
+    assert result.manifest.layers["Conv_t5"].reason.startswith("recovery") and project.worst_sqnr() > 25
+
+
+def test_a_healthy_model_keeps_every_layer_in_int8(project):
+    assert project.write(chain(4)).build().int8_share == 1
