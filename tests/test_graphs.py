@@ -225,12 +225,12 @@ def test_an_fp16_model_keeps_its_interface_and_gains_no_casts(project):
     assert feeder_of(project.built, "Conv_a") is None and project.worst_sqnr(unseen) > 55
 
 
-def quantized(zero=np.int8(0), activation_scale=np.float32(1 / 32), axis=0):
+def quantized(zero=0, zero_type=np.int8, activation_scale=1 / 32, axis=0):
     body = f"""xq = QuantizeLinear(x, sx, zero)  xd = DequantizeLinear(xq, sx, zero)  wd = DequantizeLinear<axis={axis}>(w, sw)
         bd = DequantizeLinear(bias, sb)  y = Conv<pads=[1,1,1,1]>(xd, wd, bd)"""
     codes = (weight(16, 16, 3, 3) * 300).astype(np.int8)
-    scales = {"sx": activation_scale, "sw": np.full(16, 1 / 300, np.float32), "sb": np.float32(0.01)}
-    return graph(IMAGE, body, w=codes, zero=zero, bias=np.arange(16, dtype=np.int32), **scales)
+    scales = {"sx": np.float32(activation_scale), "sw": np.full(16, 1 / 300, np.float32), "sb": np.float32(0.01)}
+    return graph(IMAGE, body, w=codes, zero=zero_type(zero), bias=np.arange(16, dtype=np.int32), **scales)
 
 
 def test_a_quantized_model_keeps_its_own_scales_and_needs_no_data(project):
@@ -241,11 +241,11 @@ def test_a_quantized_model_keeps_its_own_scales_and_needs_no_data(project):
 @pytest.mark.parametrize(
     ("model", "words"),
     [
-        (quantized(zero=np.int8(3)), "zero point that is not 0"),
-        (quantized(zero=np.uint8(0)), "UINT8"),
-        (quantized(activation_scale=np.float32(np.inf)), "not positive and finite"),
+        (quantized(zero=3), "zero point that is not 0"),
+        (quantized(zero_type=np.uint8), "UINT8"),
+        (quantized(activation_scale=np.inf), "not positive and finite"),
         (
-            quantized(zero=np.zeros(16, np.int8), activation_scale=np.ones(16, np.float32)),
+            quantized(zero=[0] * 16, activation_scale=[1] * 16),
             "per-channel scales on an activation",
         ),
         (quantized(axis=1), "not the output channels of Conv_y"),

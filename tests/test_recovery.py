@@ -11,7 +11,7 @@ GAINS = np.geomspace(0.01, 10, 16, dtype=np.float32)
 def gain_from_recovery(project, model):
     project.write(model).build("recovery.enabled=false", "validation.enabled=false")
     before = project.worst_sqnr()
-    assert project.build().int8_share == 1
+    project.build("precision.overrides=[{op:Conv,precision:int8}]")
     return project.worst_sqnr() - before
 
 

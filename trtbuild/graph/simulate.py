@@ -20,16 +20,21 @@ def float_twin(typed: Graph) -> Graph:
     graph = floats.lifted(_with_float_weights(typed))
     is_float = floats.float_tensors(protos.infer_types(graph))
     same: dict[str, str] = {}  # A dropped node's output to the tensor that stands for it.
+    promoted: dict[str, str] = {}  # Where that output's name must stay, the tensor takes it instead.
     nodes = []
     for node in graph.nodes:
         is_idle_cast = node.op_type == "Cast" and {node.input[0], node.output[0]} <= is_float
         if node.op_type not in (Q, DQ) and not is_idle_cast:
             nodes.append(edited(node))
-        elif node.output[0] in graph.exposed:
-            nodes.append(helper.make_node("Identity", node.input[:1], node.output, node.name))
         else:
-            same[node.output[0]] = same.get(node.input[0], node.input[0])
-    names.rename_tensors(nodes, same)
+            source, target = same.get(node.input[0], node.input[0]), node.output[0]
+            if target not in graph.exposed:
+                same[target] = source
+            elif source in graph.producer and source not in graph.exposed and source not in promoted:
+                promoted[source] = target
+            else:
+                nodes.append(helper.make_node("Identity", [source], [target], node.name))
+    names.rename_tensors(nodes, {name: promoted.get(source, source) for name, source in same.items()} | promoted)
     return graph.with_(nodes=nodes).pruned()
 
 

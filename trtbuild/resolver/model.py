@@ -62,7 +62,7 @@ class ModelStages:
         )
 
     @contextmanager
-    def _on_disk(self) -> Iterator[Path]:
+    def on_disk(self) -> Iterator[Path]:
         if self.recipe.model.path:
             yield self._file
             return
@@ -74,7 +74,7 @@ class ModelStages:
     def _read(self) -> "ModelFile":
         from trtbuild.graph import onnxfile
 
-        with self._on_disk() as path:
+        with self.on_disk() as path:
             return onnxfile.read(path)
 
     @cached_property

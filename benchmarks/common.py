@@ -1,0 +1,68 @@
+"""Timing whole processes, and setting up the other tools' environments."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+HERE = Path(__file__).parent
+WORK = Path(os.environ.get("BENCHMARK_WORK", HERE / "work")).absolute()
+PEERS_WORK = ("algorithm=entropy", "target=onnx", "validation.enabled=false", "recovery.enabled=false")
+
+# A small process in between, because a child's peak memory starts at the size of the process that made it.
+_MEASURE = """
+import os, sys, time
+started = time.perf_counter()
+_, status, usage = os.wait4(os.posix_spawn(sys.argv[2], sys.argv[2:], os.environ), 0)
+print(time.perf_counter() - started, usage.ru_maxrss * 1024 / 1e9, file=open(sys.argv[1], "w"))
+sys.exit(os.waitstatus_to_exitcode(status))
+"""
+_REQUIREMENTS = {"modelopt": ["nvidia-modelopt[onnx]==0.49.0"], "ort": ["onnxruntime==1.32.0", "onnx"]}
+
+
+@dataclass(frozen=True)
+class Cost:
+    seconds: float
+    gigabytes: float  # The peak resident memory of the largest process.
+
+    def __str__(self) -> str:
+        return f"{self.seconds:.2f} s, {self.gigabytes:.2f} GB"
+
+
+def timed(*command: object) -> Cost:
+    WORK.mkdir(parents=True, exist_ok=True)
+    with (WORK / "last.log").open("w") as log:
+        wrapped = [sys.executable, "-S", "-c", _MEASURE, WORK / "cost", *command]
+        code = subprocess.run(list(map(str, wrapped)), stdout=log, stderr=log, cwd=WORK, check=False).returncode
+    if code:
+        sys.exit(f"{' '.join(map(str, command))} ended with {code}:\n{(WORK / 'last.log').read_text()[-2000:]}")
+    return Cost(*map(float, (WORK / "cost").read_text().split()))
+
+
+def trtbuild(*words: object, cold: bool = True) -> Cost:
+    for folder in ("cache", "out") if cold else ():
+        shutil.rmtree(WORK / folder, ignore_errors=True)
+    return timed(sys.executable, "-m", "trtbuild", *words, f"cache_dir={WORK / 'cache'}", f"output_dir={WORK / 'out'}")
+
+
+def manifest() -> dict:
+    return json.loads((WORK / "out/manifest.json").read_text())
+
+
+def peer(tool: str, model: Path, samples: Path, count: int = 0) -> Cost:
+    name = "modelopt" if tool == "modelopt" else "ort"
+    environment = WORK / f"venv-{name}"
+    if not (environment / "ready").exists():
+        subprocess.run([sys.executable, "-m", "venv", environment], check=True)
+        subprocess.run([environment / "bin/pip", "install", "-q", *_REQUIREMENTS[name]], check=True)
+        (environment / "ready").touch()
+    return timed(
+        environment / "bin/python", HERE.absolute() / "peers.py", tool, model, samples, WORK / "peer.onnx", count
+    )
+
+
+def row(label: str, *cells: object) -> None:
+    print(f"{label:52}", *(f"{cell!s:22}" for cell in cells), flush=True)

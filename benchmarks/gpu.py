@@ -1,0 +1,125 @@
+"""Calibration and latency on a GPU, with ResNet-50 and random weights. Needs the [gpu] and [torch] extras.
+
+Usage: gpu.py [calibration] [peer] [latency]
+"""
+
+import re
+import sys
+import time
+
+import numpy as np
+import timm
+import torch
+from common import HERE, PEERS_WORK, WORK, manifest, row, timed, trtbuild
+
+from trtbuild import exporters
+from trtbuild.calibration import table
+from trtbuild.runtime import builder, exchange, host, worker
+
+COUNT, BATCH = 1024, 64
+MODEL, SAMPLES, RECIPE = WORK / "resnet50.onnx", WORK / "gpu.npz", WORK / "gpu.yaml"
+SHAPE = [BATCH, 3, 224, 224]
+
+
+def network() -> torch.nn.Module:
+    """With normalisation statistics that fit its weights, so that activations are of a trained model's size."""
+    torch.manual_seed(0)
+    model = timm.create_model("resnet50", zero_init_last=False).cuda()
+    for module in model.modules():
+        if isinstance(module, torch.nn.BatchNorm2d):
+            module.momentum = None
+    for block in (each for each in model.modules() if hasattr(each, "bn3")):
+        torch.nn.init.constant_(block.bn3.weight, 0.2)
+    with torch.no_grad():
+        model(torch.from_numpy(np.load(SAMPLES)["image"][:BATCH]).cuda())
+    return model.eval()
+
+
+def prepare() -> None:
+    torch.manual_seed(0)
+    blobs = torch.nn.functional.interpolate(torch.randn(COUNT, 3, 14, 14), size=224, mode="bicubic")
+    np.savez(
+        SAMPLES,
+        image=(
+            blobs * torch.rand(COUNT, 1, 1, 1) + torch.randn(COUNT, 3, 1, 1) / 2 + torch.randn_like(blobs) / 8
+        ).numpy(),
+    )
+    exporters._export_classifier(network().cpu(), str(MODEL), 224)
+    RECIPE.write_text(
+        f"model: {{path: {MODEL.name}}}\ninputs: {{image: {{shape: {SHAPE}}}}}\ncalibration: "
+        f"{{data: {SAMPLES.name}, samples: {COUNT}}}\n"
+    )
+
+
+def hooked_seconds() -> float:
+    """A forward pass from host arrays, with torch.histc on each layer's input. It is given the ranges for free."""
+    model, images, counts = network(), torch.from_numpy(np.load(SAMPLES)["image"]), {}
+
+    def count(module: torch.nn.Module, inputs: tuple[torch.Tensor]) -> None:
+        counts[module] = counts.get(module, 0) + torch.histc(inputs[0].abs(), 2048, 0, 16)
+
+    for module in model.modules():
+        if isinstance(module, torch.nn.Conv2d | torch.nn.Linear):
+            module.register_forward_pre_hook(count)
+    with torch.no_grad():
+        for _ in range(2):  # The first warms up.
+            torch.cuda.synchronize()
+            started = time.perf_counter()
+            for batch in images.split(BATCH):
+                model(batch.cuda())
+            torch.cuda.synchronize()
+    return time.perf_counter() - started
+
+
+def calibration() -> None:
+    scales = {}
+    for device in ("auto", "cpu"):
+        cost = trtbuild("build", RECIPE, *PEERS_WORK, f"calibration.device={device}")
+        inner = re.findall(r"took ([\d.]+ s) on the GPU", (WORK / "last.log").read_text())
+        row(f"trtbuild on {manifest()['calibration_device']}", cost, *(f"the pass alone {each}" for each in inner))
+        scales[device] = table.read(WORK / "out/calibration.table").scales
+    close = [abs(scale / scales["cpu"][name] - 1) <= 0.01 for name, scale in scales["auto"].items()]
+    row("scales within 1% of the CPU's", f"{np.mean(close):.1%}")
+    row("PyTorch with histogram hooks", f"{hooked_seconds():.2f} s")
+
+
+def peer() -> None:
+    for tool in ("ort-minmax", "ort-entropy"):
+        row(tool, timed(sys.executable, HERE.absolute() / "peers.py", tool, MODEL, SAMPLES, WORK / "peer.onnx"))
+
+
+class _InHalf(torch.nn.Module):
+    """FP32 at its ends, as ours is."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.model = network().half()
+
+    def forward(self, image: torch.Tensor) -> torch.Tensor:
+        return self.model(image.cuda().half()).float()
+
+
+def latency() -> None:
+    trtbuild("build", RECIPE, "precision.default=fp16", "calibration.samples=32", "validation.samples=32")
+    record, runtime = manifest(), manifest()["runtime"]["name"]
+    row("trtbuild, FP16", f"{record['latency']['median_ms']:.3f} ms", f"verified: {record['engine_verified']}")
+    with worker.scratch() as folder:
+        exporters._export_classifier(_InHalf(), str(folder / builder.MODEL), 224)
+        common = {"runtime": runtime, "plugins": [], "python_path": []}
+        worker.call(
+            "builder:build",
+            folder,
+            profiles=[{"image": [SHAPE] * 3}],
+            capabilities=["CURRENT"] * (runtime == host.RTX),
+            **common,
+        )
+        exchange.save(folder / "feed0", {"image": np.load(SAMPLES)["image"][:BATCH]})
+        direct = worker.call("trial:run_cases", folder, profiles=[0], timed=0, **common)["median_ms"]
+    row("exported in half precision", f"{direct:.3f} ms", f"ours is {record['latency']['median_ms'] / direct - 1:+.1%}")
+
+
+if __name__ == "__main__":
+    WORK.mkdir(parents=True, exist_ok=True)
+    prepare()
+    for name in sys.argv[1:] or ("calibration", "latency", "peer"):
+        {"calibration": calibration, "latency": latency, "peer": peer}[name]()

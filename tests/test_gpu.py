@@ -1,0 +1,174 @@
+"""A conformance suite for any TensorRT and GPU: `pytest -m gpu`. What a runtime cannot do is skipped with the reason."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+from kit import classifier, contents, convnet, graph, normal, run, sqnr
+from onnx import helper
+from test_plugins import with_plugin
+
+import trtbuild
+from trtbuild.calibration import table
+from trtbuild.graph import floats
+from trtbuild.graph.model import edited
+from trtbuild.resolver import writing
+from trtbuild.runtime import host
+
+pytestmark = pytest.mark.gpu
+TOKENS = {"x": {"shape": {"min": [1, 4, 768], "opt": [8, 16, 768], "max": [16, 64, 768]}}}
+
+
+@pytest.fixture(autouse=True)
+def runtime():
+    abilities = [ability for name in (host.FULL, host.RTX) if (ability := host.ability(name))]
+    if not any(ability.can_run for ability in abilities):
+        pytest.skip(abilities[0].obstacle if abilities else "no TensorRT is installed")
+
+
+def perceptron(project, **recipe):
+    body = "h = MatMul(x, wa)  r = Relu(h)  y = MatMul(r, wb)"
+    model = graph("(float[n,t,768] x) => (float[n,t,768] y)", body, wa=(768, 768), wb=(768, 768))
+    return project.write(model, {"x": 1 + normal(64, 16, 768)}, inputs=TOKENS, target="tensorrt", **recipe)
+
+
+@pytest.mark.parametrize(("precision", "least"), [("fp32", 55), ("fp16", 50), ("bf16", 35), ("int8", 28), ("fp8", 20)])
+def test_matrix_products_are_right_at_every_shape_and_timed(project, precision, least):
+    if precision == "fp8" and float(host.gpu().capability) < 8.9:
+        pytest.skip("FP8 needs Ada or later")
+    record = perceptron(project).build(f"precision.default={precision}").manifest
+    assert (
+        record.engine_verified and record.engine_validation.sqnr_db > least and len(record.engine_validation.notes) == 3
+    )
+    assert 0 < record.latency.median_ms <= record.latency.p99_ms and record.latency.layers_ms["MatMul_h"] > 0
+    assert (record.latency.fp16_median_ms is not None) == (precision in ("int8", "fp8"))
+
+
+@pytest.mark.parametrize("precision", ["fp16", "int8"])
+def test_convolutions_are_right(project, precision):
+    record = project.write(classifier(), target="tensorrt").build(f"precision.default={precision}").manifest
+    assert record.engine_verified and record.engine_validation.sqnr_db > 28
+    if record.layers["Conv_a"].precision != precision:
+        pytest.skip(
+            f"{record.runtime.name} {record.runtime.version} has no INT8 convolutions; the float fallback was right"
+        )
+
+
+def test_load_runs_an_engine_in_each_profile(project):
+    shapes = [{"min": [1, 16, 8, 8], "opt": [2, 16, 8, 8], "max": [2, 16, 8, 8]}, [5, 16, 8, 8]]
+    project.write(
+        convnet(signature="(float[n,16,8,8] x) => (float[n,16,8,8] y)"),
+        inputs={"x": {"shape": shapes}},
+        target="tensorrt",
+    )
+    engine = trtbuild.load(project.build("precision.default=fp16").output_dir)
+    for x in (normal(2, 16, 8, 8), normal(5, 16, 8, 8)):
+        assert sqnr(run(project.model, [{"x": x}])[0][0], engine(x)["y"]) > 50
+    with pytest.raises(trtbuild.InputError, match="No profile"):
+        engine(x=normal(3, 16, 8, 8))
+
+
+def test_verify_checks_the_engine_later_from_the_kept_samples(project):
+    perceptron(project).build()
+    said = project.cli("verify", project.out)
+    assert said.code == 0 and "Engine: passed" in said.out and "99th percentile" in said.out
+
+
+def test_sorted_outputs_pass_on_the_engine(project):
+    body = "rows = MatMul(x, wr)  s = MatMul(x, ws)  f = Flatten(s)  top, order = TopK(f, k)  y = Gather<axis=1>(rows, order)"
+    model = graph(
+        "(float[1,300,16] x) => (float[1,1,100,8] y, float[1,100] top)", body, wr=(16, 8), ws=(16, 1), k=np.int64([100])
+    )
+    assert project.write(model, target="tensorrt").build("precision.default=fp16").manifest.engine_verified
+
+
+def with_half_scales(typed):
+    """The form that most quantizers write: Q/DQ with FP16 scales, in an FP16 graph."""
+    weights = {
+        name: np.asarray(each).astype(np.float16) if each.dtype == np.float32 else each
+        for name, each in typed.weights.items()
+    }
+    nodes = [
+        edited(node, ["x16" if n == "x" else n for n in node.input], ["y16" if n == "y" else n for n in node.output])
+        for node in typed.nodes
+    ]
+    nodes = [floats.cast("x", "x16", 10), *(node for node in nodes), floats.cast("y16", "y", 1)]
+    return typed.with_(
+        nodes=[edited(n, to=10) if n.op_type == "Cast" and n.name != "y" else n for n in nodes],
+        weights=weights,
+        opsets={"": 19},
+    )
+
+
+def planted(monkeypatch, fault):
+    """Change the graph that goes to TensorRT, and not the one that the CPU checks."""
+    real = writing.protos.to_files
+    monkeypatch.setattr(writing.protos, "to_files", lambda typed, name: real(fault(typed), name))
+
+
+def test_int8_products_with_fp16_scales_are_right_or_caught(project, monkeypatch):
+    planted(monkeypatch, lambda typed: with_half_scales(typed) if typed.output_names == ["y"] else typed)
+    said = perceptron(project).cli("build", project.recipe, "recovery.enabled=false")
+    if said.code == 0:
+        pytest.skip("this runtime computes them rightly")
+    assert said.code == 3 and "engine is wrong" in said.err and not (project.out / "model.engine").exists()
+
+
+def test_a_wrong_engine_is_not_published_and_explain_finds_the_layer(project, monkeypatch):
+    def negated(typed):
+        nodes = [
+            helper.make_node("Neg", node.input, node.output, node.name) if node.name == "Relu_r" else node
+            for node in typed.nodes
+        ]
+        return typed.with_(nodes=nodes)
+
+    planted(monkeypatch, negated)
+    assert "engine is wrong" in perceptron(project).refusal("precision.default=fp16", code=3)
+    assert "first leaves the float one at MatMul_y" in project.cli("explain", project.out).out
+
+
+def test_calibration_on_the_gpu_repeats_and_agrees_with_the_cpu(project):
+    project.write(
+        classifier("n"), {"image": normal(150, 3, 16, 16)}, algorithm="percentile", recovery={"enabled": False}
+    )
+    builds = [
+        project.build(f"calibration.device={device}", f"cache_dir=c{i}", f"output_dir=o{i}")
+        for i, device in enumerate(("gpu", "gpu", "cpu"))
+    ]
+    assert builds[0].manifest.calibration_device.startswith(host.gpu().name), builds[0].manifest.notes
+    assert contents(builds[0].output_dir) == contents(builds[1].output_dir)
+    assert table.read(builds[0].table).scales == pytest.approx(table.read(builds[2].table).scales, rel=0.01)
+
+
+def test_channel_statistics_from_the_gpu_match_the_cpus(project):
+    from trtbuild.recipe.compose import Composer
+    from trtbuild.resolver.resolve import Resolver
+
+    project.write(classifier("n"), {"image": normal(150, 3, 16, 16)})
+    gpu, cpu = (
+        Resolver(Composer(project.recipe).recipe([f"calibration.device={each}"])).calibration.statistics.value
+        for each in ("gpu", "cpu")
+    )
+    assert gpu.shapes == cpu.shapes and gpu.channels.keys() == cpu.channels.keys()
+    for name, channels in cpu.channels.items():
+        for ours, theirs in zip(dataclasses.astuple(gpu.channels[name]), dataclasses.astuple(channels), strict=True):
+            np.testing.assert_allclose(ours, theirs, rtol=0.01, atol=0.01)
+
+
+def test_the_latency_objective_keeps_the_fastest_plan_that_passes(project):
+    first = perceptron(project).build().manifest.latency
+    record = project.build("recovery.objective=latency").manifest
+    assert record.engine_verified and record.latency.median_ms <= first.median_ms
+
+
+def test_a_python_plugin_runs_in_the_engine(project):
+    kernel = ("cupy.minimum(boxes, limits) / info[0, 2]", "cupy.tanh(boxes * 0.5)")
+    edits = [
+        ("boxes, info = (", "(boxes,) = ("),
+        ("            limits = info[0, [1, 0, 1, 0]].reshape(4, 1, 1)\n", ""),
+        kernel,
+    ]
+    said = with_plugin(project, *edits).cli("build", project.recipe, "precision.default=fp32")
+    if host.ability(host.FULL) is None and host.ability(host.RTX).version < "1.7":
+        pytest.skip("TensorRT-RTX has no plugins before 1.7")
+    assert said.code == 0 and project.manifest["engine_verified"]

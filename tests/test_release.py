@@ -1,0 +1,183 @@
+import dataclasses
+import runpy
+import shutil
+
+import numpy as np
+import onnx
+import pytest
+from kit import ROOT, classifier, contents, convnet, pictures, weight
+from test_plugins import with_plugin
+
+import trtbuild
+from trtbuild.runtime import host
+
+RELEASED = ("model.onnx", "calibration.table", "model.engine")
+
+
+@pytest.fixture
+def released(project):
+    gains = np.geomspace(0.1, 10, 16, dtype=np.float32)[:, None, None, None]
+    project.write(
+        convnet("s = Softplus(t)  y = Conv(s, wc)", wa=weight(16, 16, 3, 3) * gains, wc=(16, 16, 1, 1)),
+        target="tensorrt",
+    )
+    assert project.cli("release", project.recipe).code == 0
+    return project
+
+
+def locks(folder):
+    return {path.name: path.read_bytes() for path in folder.glob("net.lock*")}
+
+
+def drift(project, *overrides):
+    before = locks(project.folder)
+    said = project.cli("release", project.recipe, "--locked", *overrides)
+    assert said.code == 4 and locks(project.folder) == before, said.err
+    return said.err
+
+
+def test_a_lock_rebuilds_elsewhere_with_no_cache_and_no_data(released, tmp_path):
+    other = shutil.copytree(released.folder, tmp_path / "other", ignore=shutil.ignore_patterns("out", "data.npz"))
+    result = trtbuild.release(other / "net.yaml", ["cache_dir=empty"], locked=True)
+    assert contents(result.output_dir, *RELEASED) == contents(released.out, *RELEASED)
+    assert (
+        locks(other) == locks(released.folder)
+        and result.validation.passed
+        and "statistics" not in result.manifest.stages
+    )
+
+
+def test_a_lock_holds_no_path_and_repeats(released, tmp_path):
+    before = locks(released.folder)
+    assert (
+        str(tmp_path).encode() not in before["net.lock"] and b"Conv_a: [int8, precision.default" in before["net.lock"]
+    )
+    trtbuild.release(released.recipe, ["cache_dir=empty", "workers=1"])
+    assert locks(released.folder) == before
+    trtbuild.release(released.recipe, ["seed=1"])
+    assert len(locks(released.folder)) == 2 and locks(released.folder).keys() != before.keys()
+
+
+def test_a_lock_that_git_gave_crlf_line_ends_still_rebuilds(released):
+    released.file("net.lock", locks(released.folder)["net.lock"].replace(b"\n", b"\r\n"))
+    assert released.cli("release", released.recipe, "--locked").code == 0
+
+
+def test_drift_in_the_recipe_and_the_model_is_listed_together(released):
+    onnx.save(convnet(), released.folder / "source.onnx")
+    message = drift(released, "seed=1", "algorithm=mse")
+    assert (
+        "seed: 0 in the lock, 1 now" in message
+        and "algorithm.name: 'auto' in the lock, 'mse' now" in message
+        and "- model: " in message
+    )
+
+
+def test_drift_in_external_data(project):
+    onnx.save(project.write().model, project.folder / "source.onnx", save_as_external_data=True, location="w.bin")
+    trtbuild.release(project.recipe)
+    project.file("w.bin", (project.folder / "w.bin").read_bytes()[::-1])
+    assert "model data w.bin" in drift(project)
+
+
+def test_drift_in_a_sample_names_it_and_absent_samples_are_no_drift(project):
+    files = pictures(project.folder / "images")
+    project.file("list.txt", "\n".join(f"images/{file.name}" for file in files))
+    trtbuild.release(
+        project.write(
+            classifier(), inputs={"image": {"image": {"divide": 255}}}, calibration={"data": "list.txt"}
+        ).recipe
+    )
+    shutil.copy(pictures(project.folder / "new", 1, size=(9, 9))[0], files[5])
+    assert "images/picture 5.png" in drift(project)
+    files[5].unlink()
+    assert "picture 5.png" in drift(project)
+    shutil.rmtree(project.folder / "images")
+    assert project.cli("release", project.recipe, "--locked").code == 0
+
+
+def test_drift_in_arrays(released):
+    np.savez(released.folder / "data.npz", x=released.data["x"][1:])
+    assert "samples." in drift(released)
+
+
+@pytest.mark.parametrize(("name", "words"), [("plugin.py", "plugin Squash library"), ("squash.py", "code squash")])
+def test_drift_in_a_plugin(project, name, words):
+    trtbuild.release(with_plugin(project).recipe)
+    assert project.cli("release", project.recipe, "--locked", "cache_dir=empty").code == 0
+    project.file(name, (project.folder / name).read_text() + "# changed\n")
+    assert words in drift(project)
+
+
+@pytest.mark.parametrize(
+    ("old", "new"), [(b"Conv_a: [int8", b"Conv_a: [fp8"), (b"Conv_a: [", b"Conv_z: ["), (b"plan:", b"plan: [")]
+)
+def test_an_edited_lock_is_drift(released, old, new):
+    released.file("net.lock", locks(released.folder)["net.lock"].replace(old, new))
+    assert "lock" in drift(released)
+
+
+def test_a_missing_array_file_is_drift(released):
+    next(released.folder.glob("net.lock.*")).unlink()
+    assert "Keep it beside the lock" in drift(released)
+
+
+def test_another_tensorrt_gives_the_same_graph_and_says_that_the_engine_is_new(released):
+    text = locks(released.folder)["net.lock"].decode()
+    digest, version = released.manifest["artifacts"]["model.engine"], released.manifest["runtime"]["version"]
+    released.file("net.lock", text.replace(digest, "f" * 64))
+    assert "model.engine differs" in drift(released)
+    released.file("net.lock", text.replace(digest, "f" * 64).replace(version, "1.0.0.1"))
+    said = released.cli("release", released.recipe, "--locked")
+    assert said.code == 0 and "The engine is new" in said.out
+
+
+def test_full_tensorrts_timing_cache_is_kept_with_the_lock_and_handed_back(project, monkeypatch):
+    """Full TensorRT needs a GPU, so RTX builds here under its name, and the timing cache is added to the job's folder."""
+    from trtbuild.runtime import worker
+
+    real_tools, real_call, given = host.toolchain, worker.call, []
+
+    def call(target, folder, **arguments):
+        given.append((folder / "timing.cache").read_bytes() if (folder / "timing.cache").exists() else None)
+        (folder / "timing.cache").write_bytes(b"timings")
+        return real_call(target, folder, **{**arguments, "runtime": host.RTX})
+
+    monkeypatch.setattr(host, "toolchain", lambda *each: dataclasses.replace(real_tools(*each), name=host.FULL))
+    monkeypatch.setattr(worker, "call", call)
+    trtbuild.release(project.write(target="tensorrt").recipe)
+    trtbuild.release(project.recipe, ["cache_dir=empty"], locked=True)
+    assert given == [None, b"timings"]
+
+
+def test_a_release_must_be_checked_and_replaces_no_foreign_lock(project):
+    assert "validation.enabled" in project.write().cli("release", project.recipe, "validation.enabled=false").err
+    assert project.cli("release", project.recipe, "--locked").code == 2
+    foreign = project.file("net.lock", "mine")
+    assert project.cli("release", project.recipe).code == 2 and foreign.read_text() == "mine"
+
+
+@pytest.mark.parametrize("name", ["model.engine", "calibration.table", "recipe.yaml"])
+def test_verify_checks_every_digest(released, name):
+    assert released.cli("verify", released.out).code == 0
+    released.file(f"out/{name}", (released.out / name).read_bytes() + b" ")
+    said = released.cli("verify", released.out)
+    assert said.code == 4 and f"{name} has changed" in said.err
+
+
+def test_newer_formats_are_refused_by_name(released):
+    released.file("net.lock", locks(released.folder)["net.lock"].replace(b"format: 1", b"format: 99"))
+    released.file(
+        "out/manifest.json", (released.out / "manifest.json").read_text().replace('"format": 1', '"format": 99')
+    )
+    for words in (("release", released.recipe, "--locked"), ("verify", released.out)):
+        assert "Upgrade trtbuild" in released.cli(*words).err
+
+
+def test_the_stored_lock_and_build_folder_of_format_1_open_whole(project, tmp_path):
+    """Never regenerate these files: they stand for what users have."""
+    stored = shutil.copytree(ROOT / "tests/formats/1", tmp_path / "stored")
+    runpy.run_path(str(stored / "source.py"))["write"](stored / "source.onnx")
+    assert contents(trtbuild.release(stored / "net.yaml", locked=True).output_dir) == contents(stored / "build")
+    assert project.cli("verify", stored / "build").code == project.cli("export", stored / "build", "trtexec").code == 0
+    assert "Conv_a" in project.cli("explain", stored / "build").out
