@@ -36,6 +36,15 @@ def test_one_dead_channel_among_many_fails():
     assert "lost channel 4" in faults(truth, got)
 
 
+def test_channels_that_are_all_but_zero_or_rarely_fire_fail_nothing():
+    gains = np.where(np.arange(64) < 3, 1e-9, 1)
+    assert not faults(
+        normal(32, 10, 64) * gains, normal(32, 10, 64) * gains + 0.02 * normal(32, 10, 64, seed=1) * gains**0.8
+    )
+    before = 3 * normal(32, 10, 64) - np.linspace(0, 11, 64)
+    assert not faults(np.maximum(before, 0), np.maximum(before + 0.1 * normal(32, 10, 64, seed=1), 0))
+
+
 def test_a_constant_output_fails_however_close_it_is():
     truth = 1000 + normal(32, 10)
     assert "no longer varies" in faults(truth, np.broadcast_to(truth.mean(axis=0), truth.shape))

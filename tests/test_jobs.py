@@ -33,7 +33,7 @@ def test_a_sweep_ranks_its_jobs_and_names_the_best(project):
         len({job["judged_on"] for job in jobs}) == 1
         and "Spread over seeds" in (project.out / "report.html").read_text()
     )
-    assert [row["name"] for row in csv.DictReader((project.out / "summary.csv").open())] == [
+    assert [row["name"] for row in csv.DictReader((project.out / "summary.csv").read_text().splitlines())] == [
         Path(job["output_dir"]).name for job in jobs
     ]
 
@@ -41,9 +41,8 @@ def test_a_sweep_ranks_its_jobs_and_names_the_best(project):
 def test_jobs_share_the_model_and_each_samples_pass(project, monkeypatch):
     calls = []
     for owner, name in ((onnxfile, "read"), (Recorder, "observation")):
-        monkeypatch.setattr(
-            owner, name, lambda *each, real=getattr(owner, name), name=name: calls.append(name) or real(*each)
-        )
+        real = getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda *each, real=real, name=name: calls.append(name) or real(*each))
     words = [
         "algorithm=entropy,mse",
         "calibration.samples=8,48",
@@ -107,7 +106,7 @@ def test_a_sweep_leaves_a_single_build_in_its_folder_whole(project):
 def test_names_stay_text_in_the_csv_and_in_folder_names(project):
     project.write().recipe.rename(recipe := project.folder / "=sum(1).yaml")
     assert project.cli("build", recipe, "-m", "name='=a','<b>'", "output_dir=top").code == 0
-    rows = list(csv.DictReader(Path("top/summary.csv").open()))
+    rows = list(csv.DictReader(Path("top/summary.csv").read_text().splitlines()))
     assert [row["recipe"] for row in rows] == ["'=sum(1)"] * 2 and all(
         Path(row["output_dir"]).parent.name == "top" for row in rows
     )

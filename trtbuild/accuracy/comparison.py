@@ -14,6 +14,7 @@ from trtbuild.accuracy.classes import ClassScores
 
 _MOST_CHANNELS = 1 << 16
 _GROUP_RATIO = 8  # Channels whose spreads are further apart than this are judged apart.
+_NEGLIGIBLE = 1e-10  # Of the strongest channel's signal.
 CEILING_DB = 150.0
 
 
@@ -171,16 +172,19 @@ class OutputComparison:
         else:
             signal = _per_channel(variation, axis) / sums.count
         # What does not vary in the float model either must only keep its value.
-        return np.where(signal <= 1e-12 * power, power, signal), sums.noise / sums.count
+        signal = np.where(signal <= 1e-12 * power, power, signal)
+        # Trained models have channels that are all but zero, such as 1e-9 beside 1. Those need only stay small.
+        return np.maximum(signal, min(_NEGLIGIBLE * signal.max(), 1e-8)), sums.noise / sums.count
 
     def groups(self) -> Iterator[Group]:
         """The whole output, then the channels of each axis in groups of like kind and spread."""
         for axis, sums in self.sums.items():
             signal, noise = self.channels(axis)
             is_probability = (sums.low >= 0) & (sums.high <= 1)
-            live = np.flatnonzero(signal > 0)
-            kinds = [live[is_probability[live]]]
-            rest = live[~is_probability[live]]
+            # Among probabilities, and after a ReLU, a small spread means a rare event and not another unit.
+            is_rectified, live = sums.low == 0, np.flatnonzero(signal > 0)
+            kinds = [live[is_rectified[live]], live[(is_probability & ~is_rectified)[live]]]
+            rest = live[~(is_probability | is_rectified)[live]]
             rest = rest[np.argsort(-signal[rest], kind="stable")]
             while rest.size:
                 alike = signal[rest] * _GROUP_RATIO**2 >= signal[rest[0]]
@@ -191,7 +195,7 @@ class OutputComparison:
             elif len(kinds) > 1:
                 for channels in kinds:
                     means = float(signal[channels].mean()), float(noise[channels].mean())
-                    yield Group(axis, channels, *means, bool(is_probability[channels[0]]))
+                    yield Group(axis, channels, *means)
 
     def variation_kept(self) -> float:
         """How much the build's output varies between samples, as a share of the float model's spread."""

@@ -23,7 +23,7 @@ STRENGTHS = (
 )
 WEIGHT_NOISE_LEFT = 0.15  # The share of nearest rounding's error that error-compensating rounding leaves.
 UNSEEN_CLIPPING = 12.0  # How many values an unseen sample is taken to clip, where it reaches past a channel's range.
-QUIET_FLOOR = 0.25  # Of the median channel's peak.
+QUIET_FLOOR = 0.25  # Of the median channel's effect on the output.
 _WEIGHT_ROWS = 128  # Output channels sampled to estimate weight noise.
 EQUALITY = 0.5  # 0 weighs output channels by their size, and 1 all alike.
 CENTRED_ROOM = 1.15  # Above a centred channel's peak, since the scale's own headroom is then split between two ends.
@@ -81,12 +81,16 @@ def best_factors(readers: Sequence[Reader], centred: bool) -> tuple[np.ndarray, 
     """The s with the least noise over `readers`, and by what factor that is less than without smoothing."""
 
     def envelope(rows: list[np.ndarray]) -> np.ndarray:
-        joint = np.max([row / max(row.max(), 1e-30) for row in rows], axis=0).astype(np.float64)
-        # A channel that was dead or nearly so in calibration may wake up later, and must not be blown up.
-        return np.maximum(joint, np.median(joint[joint > 0]) * QUIET_FLOOR) if joint.any() else joint + 1
+        return np.maximum(np.max([row / max(row.max(), 1e-30) for row in rows], axis=0).astype(np.float64), 1e-6)
 
-    peaks, runners_up = (envelope([reader.reaches(centred)[side] for reader in readers]) for side in (0, 1))
     weight_peaks = envelope([reader.weight_peaks.max(axis=1).reshape(-1) for reader in readers])
+    peaks, runners_up = (envelope([reader.reaches(centred)[side] for reader in readers]) for side in (0, 1))
+    # A channel that was quiet in calibration may wake up later, and must not be blown up. Its weights tell it from
+    # one that is merely in a smaller unit.
+    effects = (peaks * weight_peaks)[peaks > 1e-6]
+    floor = QUIET_FLOOR * np.minimum(np.median(effects) / weight_peaks, np.quantile(peaks, 0.75)) if effects.size else 1
+    peaks, runners_up = np.maximum(peaks, floor), np.maximum(runners_up, floor)
+    weight_peaks = np.maximum(weight_peaks, np.quantile(weight_peaks, 0.25) * QUIET_FLOOR)
     options = [(peaks**a / weight_peaks**b, runners_up**a / weight_peaks**b) for a, b in STRENGTHS]
     noises = [sum(reader.noise(*option, centred) for reader in readers) for option in options]
     best, before = options[int(np.argmin(noises))][0], sum(reader.noise(*options[0], False) for reader in readers)

@@ -19,7 +19,7 @@ from trtbuild.planning.precision import Demotions
 
 # The dB that recovery aims for; the same for the leading classes of class scores, where a near tie is enough to change
 # an answer; and the most of the multiply-accumulates that may go back to float for it.
-LADDER = ((28.0, 44.0, 0.095), (22.0, 32.0, 0.195), (21.0, 28.0, 0.295))
+LADDER = ((28.0, 44.0, 0.095), (23.0, 32.0, 0.195), (22.0, 28.0, 0.295))
 WORTH = 1.0  # Short of the gate, a layer must cause this many times its share of the run time in error.
 MARGIN_DB = 1.5  # Over the gate, because the gate sees other samples.
 PROBE_PASSES = 200
@@ -38,7 +38,7 @@ class Recovered:
 class _Move:
     part: PartError
     demotions: dict[str, tuple[str, str]]
-    share: float  # Of the multiply-accumulates.
+    share: float  # Of the multiply-accumulates, that it takes out of INT8.
     price: float  # The share of the run time that it is expected to add.
 
 
@@ -66,19 +66,20 @@ class Search:
         demotions: dict[str, tuple[str, str]] = {}
         plan = self.plan_with(demotions)
         comparison = self._measure(plan)
-        first = self.judge.diagnose(plan, comparison, PROBE_PASSES)
-        moves, noise, spent = self._moves(plan, first), sum(part.cost for part in first.parts), 0.0
-        rungs = [(60.0, 60.0, 0.3 * self.effort)] if self.effort else list(LADDER)
+        (first, moves, noise), spent = self._rank(plan, comparison), 0.0
+        rungs = [(60.0, 60.0, 0.3 * self.effort)] if self.effort else self._ladder()
         for _ in range(len(rungs) + _ROUNDS):
             if rungs:
                 aim, leading_aim, budget = rungs.pop(0)
-                chosen = _choose(moves, noise, gate.quality(comparison, leading_aim - aim), aim, budget - spent)
+                quality = gate.quality(comparison, leading_aim - aim)
+                if not rungs and demotions and quality < aim:  # With the worst layers gone, finer faults show.
+                    moves, noise = self._rank(plan, comparison)[1:]
+                chosen = _choose(moves, noise, quality, aim, budget - spent)
             elif gate.judge(comparison, self._least).passed:
                 break
             else:
                 if not any(move.part.cost > noise * 1e-3 for move in moves) and demotions:  # What is left is FP16's.
-                    again = self.judge.diagnose(plan, comparison, PROBE_PASSES)
-                    moves, noise = self._moves(plan, again), sum(part.cost for part in again.parts)
+                    moves, noise = self._rank(plan, comparison)[1:]
                 quality = gate.quality(comparison, 0)
                 if not (chosen := _choose(moves, noise, quality, max(self._least + 0.5, quality + 1.5), math.inf)):
                     break
@@ -90,6 +91,22 @@ class Search:
                 plan = self.plan_with(demotions)
                 comparison = self._measure(plan)
         return Recovered(plan, first)
+
+    def _ladder(self) -> list[tuple[float, float, float]]:
+        """Depthwise layers gain so little from INT8 that their share widens the first rung, as far as the second."""
+        layers = self.judge.network.layers.values()
+        idle = sum(
+            self.macs[each.name]
+            for each in layers
+            if each.groups > 1 and not gains_from_int8(self.judge.network, each.name)
+        )
+        (aim, leading_aim, budget), second = LADDER[:2]
+        return [(aim, leading_aim, min(budget + idle / max(sum(self.macs.values()), 1), second[2])), *LADDER[1:]]
+
+    def _rank(self, plan: Plan, comparison: Comparison) -> tuple[Diagnosis, list[_Move], float]:
+        """The probe's findings, the moves that they allow, and the noise of all parts together."""
+        diagnosis = self.judge.diagnose(plan, comparison, PROBE_PASSES)
+        return diagnosis, self._moves(plan, diagnosis), sum(part.cost for part in diagnosis.parts)
 
     def _measure(self, plan: Plan) -> Comparison:
         return self.judge.compare(typed_graph(self.judge.network.graph, plan), "Trying a plan")
@@ -110,7 +127,7 @@ class Search:
                 moves.append(_Move(part, dict.fromkeys(quantized, (self.floating, reason)), share, price))
             elif halves and not any(plan.layers[name].quantized for name in part.nodes):
                 price = sum(self.macs.get(name, 0) for name in halves) / total + _LAYER_OVERHEAD
-                moves.append(_Move(part, dict.fromkeys(halves, ("fp32", reason)), price, 2 * price))
+                moves.append(_Move(part, dict.fromkeys(halves, ("fp32", reason)), 0.0, 2 * price))
         return sorted(moves, key=lambda move: -move.part.cost / move.price)
 
     def _price(self, name: str, plan: Plan) -> float:

@@ -81,8 +81,7 @@ def _folded(family: _Family, readers: list[noise.Reader]) -> Smoothing:
 def _multiplied(network: Network, family: _Family, readers: list[noise.Reader]) -> Smoothing:
     factors, gain = noise.best_factors(readers, centred=False)
     shaped = family.readers[0].along_channels
-    # The readers' biases take the offset back out. Padding would stand for the wrong value.
-    if all(bias_site(network.graph, each) and not each.is_padded for each in family.readers):
+    if all(_can_take_offset(network, each) for each in family.readers):
         centred, more = noise.best_factors(readers, centred=True)
         if more > max(gain, LEAST_GAIN_FOR_NODE) * LEAST_GAIN_FOR_NODE:
             offsets = -readers[0].centres.astype(np.float32) / centred
@@ -90,6 +89,16 @@ def _multiplied(network: Network, family: _Family, readers: list[noise.Reader]) 
     return Smoothing(
         multipliers={family.tensors[0]: Multiplier(shaped(1 / factors))} if gain > LEAST_GAIN_FOR_NODE else {}
     )
+
+
+def _can_take_offset(network: Network, layer: Layer) -> bool:
+    """Its bias takes the offset back out. Zero padding must then come first, which only the first layer can afford."""
+    if not bias_site(network.graph, layer):
+        return False
+    is_first = (
+        layer is next(iter(network.layers.values())) and network.graph.only_consumer(layer.activation) is not None
+    )
+    return not layer.is_padded or (is_first and attribute(layer.node, "pads") is not None)
 
 
 def layers_reading(network: Network, tensor: str) -> list[Layer]:

@@ -38,11 +38,14 @@ class _Rows:
     steps: np.ndarray  # The value of 1, for each sample.
     counts: np.ndarray  # The rows that each sample had.
 
-    def record(self, sample: int, activation: np.ndarray) -> None:
+    def record(self, sample: int, activation: np.ndarray, multiplier: Multiplier | None) -> None:
         positions = self.layer.positions(activation.shape)
         generator = np.random.default_rng([sample, zlib.crc32(self.layer.activation.encode())])
         chosen = np.sort(generator.choice(positions, min(positions, self.values.shape[1]), replace=False))
         rows = self.layer.rows(activation, chosen)
+        if multiplier:  # After the padding, as in the graph.
+            offsets = None if multiplier.offsets is None else multiplier.offsets.reshape(-1, 1)
+            rows = Multiplier(multiplier.factors.reshape(-1, 1), offsets)(rows)
         self.steps[sample] = step = max(float(weights.largest_magnitude(rows)), 1e-30) / 32767 if rows.size else 1
         self.values[sample, : len(rows)] = np.rint(rows * np.float32(1 / step))
         self.counts[sample] = len(rows)
@@ -129,9 +132,9 @@ def _observe(
         def see(name: str, values: np.ndarray) -> None:
             recorder(name, values)
             if name in multipliers:
-                recorder(name + _MULTIPLIED, values := multipliers[name](values))
+                recorder(name + _MULTIPLIED, multipliers[name](values))
             for each in readers.get(name, ()):
-                each.record(index, values)
+                each.record(index, values, multipliers.get(name))
 
         executor.run(sample.load(), see)
         return recorder.observation()

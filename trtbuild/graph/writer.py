@@ -112,6 +112,8 @@ class _Writer:
 
     def _write_quantized(self, node: NodeProto, choice: Choice) -> None:
         layer, tuned = self.layers.get(node.name), self.plan.tuned.get(node.name)
+        if layer and tuned and tuned.multiplied:
+            self._multiply(layer, node)
         for index, name in enumerate(node.input):
             if index in choice.quantized:
                 node.input[index] = self._dequantized(name, choice.precision, bool(tuned and tuned.multiplied))
@@ -141,19 +143,26 @@ class _Writer:
         source = self._as(tensor, FLOAT)
         scale = (self.plan.multiplied_scales if multiplied else self.plan.scales)[tensor]
         if multiplied:
-            tensor = source = self._multiplied(tensor, source)
+            tensor = source = self.made["smoothed", tensor]
         parameters = self._parameters(tensor, scale, precision)
         return self._added(Q, [source, *parameters], f"{tensor}/{precision}"), tensor, parameters
 
-    def _multiplied(self, tensor: str, source: str) -> str:
-        if ("smoothed", tensor) not in self.made:
-            multiplier, name = self.plan.multipliers[tensor], tensor + SMOOTHED
-            factors = self._constant(f"{tensor}/factors", multiplier.factors)
-            result = self._added("Mul", [source, factors], name if multiplier.offsets is None else f"{tensor}/scaled")
-            if multiplier.offsets is not None:
-                result = self._added("Add", [result, self._constant(f"{tensor}/offsets", multiplier.offsets)], name)
-            self.made["smoothed", tensor] = result
-        return self.made["smoothed", tensor]
+    def _multiply(self, layer: Layer, node: NodeProto) -> None:
+        """Smooth the layer's input. Before an offset, the padding moves out of `node`, so that it is offset too."""
+        tensor, multiplier = layer.activation, self.plan.multipliers[layer.activation]
+        if ("smoothed", tensor) in self.made:
+            return
+        result, name = self._as(tensor, FLOAT), tensor + SMOOTHED
+        if multiplier.offsets is not None and layer.is_padded:
+            pads = next(each for each in node.attribute if each.name == "pads")
+            amounts = np.pad(np.array(pads.ints, np.int64).reshape(2, -1), ((0, 0), (2, 0))).reshape(-1)
+            result = self._added("Pad", [result, self._constant(f"{tensor}/pads", amounts)], f"{tensor}/padded")
+            pads.ints[:] = [0] * len(pads.ints)
+        factors = self._constant(f"{tensor}/factors", multiplier.factors)
+        result = self._added("Mul", [result, factors], name if multiplier.offsets is None else f"{tensor}/scaled")
+        if multiplier.offsets is not None:
+            result = self._added("Add", [result, self._constant(f"{tensor}/offsets", multiplier.offsets)], name)
+        self.made["smoothed", tensor] = result
 
     def _dequantized(self, tensor: str, precision: str, multiplied: bool) -> str:
         quantized, base, parameters = self._quantized(tensor, precision, multiplied)

@@ -37,9 +37,11 @@ def _table_scales(typed: Graph, plan: Plan) -> dict[str, float]:
         if node.op_type == Q and node.input[0] not in typed.weights and typed.array(node.input[2]).dtype == "int8":
             tensor = node.input[0] if node.input[0] in scales else origin(typed, node.input[0], ("Cast",))
             scales[tensor] = float(typed.array(node.input[1]).reshape(-1)[0])
-    for node in typed.nodes:  # Between a multiplier's two steps.
+    for node in typed.nodes:  # A multiplier's steps before its last.
         if node.op_type == "Add" and node.name not in plan.layers:
             scales[node.input[0]] = 2 * scales[node.output[0]]
+        elif node.op_type == "Pad" and node.name not in plan.layers:
+            scales[node.output[0]] = scales.get(node.input[0]) or scales[origin(typed, node.input[0], ("Cast",))]
     order = [*(each.name for each in typed.inputs), *typed.producer]
     ordered = {name: scales[name] for name in order if name in scales}
     # Naming one rescaled weight marks the table as this graph's, so that it is never applied to the source model.
