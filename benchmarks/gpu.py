@@ -1,6 +1,6 @@
 """Calibration and latency on a GPU, with ResNet-50 and random weights. Needs the [gpu] and [torch] extras.
 
-Usage: gpu.py [calibration] [peer] [latency]
+Usage: gpu.py [calibration] [latency] [fp8] [peer]
 """
 
 import re
@@ -83,6 +83,21 @@ def calibration() -> None:
     row("PyTorch with histogram hooks", f"{hooked_seconds():.2f} s")
 
 
+def fp8() -> None:
+    """As trtbuild writes it, with FP32 scales. The build fails if the engine is wrong."""
+    trtbuild(
+        "build",
+        RECIPE,
+        "precision.default=fp8",
+        "calibration.samples=64",
+        "validation.samples=32",
+        "recovery.enabled=false",
+        "validation.min_sqnr=8",
+    )
+    checks = (manifest()[key]["sqnr_db"] for key in ("validation", "engine_validation"))
+    row("FP8: simulation, engine", *(f"{each} dB" for each in checks), f"{manifest()['latency']['median_ms']:.2f} ms")
+
+
 def peer() -> None:
     for tool in ("ort-minmax", "ort-entropy"):
         row(tool, timed(sys.executable, HERE.absolute() / "peers.py", tool, MODEL, SAMPLES, WORK / "peer.onnx"))
@@ -121,5 +136,5 @@ def latency() -> None:
 if __name__ == "__main__":
     WORK.mkdir(parents=True, exist_ok=True)
     prepare()
-    for name in sys.argv[1:] or ("calibration", "latency", "peer"):
-        {"calibration": calibration, "latency": latency, "peer": peer}[name]()
+    for name in sys.argv[1:] or ("calibration", "latency", "fp8", "peer"):
+        {"calibration": calibration, "latency": latency, "fp8": fp8, "peer": peer}[name]()

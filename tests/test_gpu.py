@@ -114,6 +114,17 @@ def test_int8_products_with_fp16_scales_are_right_or_caught(project, monkeypatch
     assert said.code == 3 and "engine is wrong" in said.err and not (project.out / "model.engine").exists()
 
 
+def test_fp8_convolutions_with_fp16_scales_are_right_or_caught(project, monkeypatch):
+    planted(monkeypatch, lambda typed: with_half_scales(typed) if typed.output_names == ["y"] else typed)
+    model = convnet(signature="(float[1,256,8,8] x) => (float[1,256,8,8] y)", wa=(256, 256, 3, 3), wb=(256, 256, 3, 3))
+    said = project.write(model, target="tensorrt").cli(
+        "build", project.recipe, "precision.default=fp8", "recovery.enabled=false"
+    )
+    if said.code in (0, 5):
+        pytest.skip("this runtime computes them rightly, or not at all")
+    assert said.code == 3 and "engine is wrong" in said.err and not (project.out / "model.engine").exists()
+
+
 def test_a_wrong_engine_is_not_published_and_explain_finds_the_layer(project, monkeypatch):
     def negated(typed):
         nodes = [

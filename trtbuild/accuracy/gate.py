@@ -10,7 +10,7 @@ from trtbuild.accuracy.comparison import Comparison, Group, OutputComparison, de
 
 # A group of channels may be this much noisier than a whole output: rare classes' scores are exponentials of logits.
 GROUP_ALLOWANCE_DB = 6.0
-DEAD_CHANNEL_DB = 2.0
+CHANNEL_ALLOWANCE_DB = 13.0  # One channel must keep more signal than noise, which a dead one does not.
 LEAST_EQUAL = 0.95  # Of integer and boolean outputs.
 # Class scores within this much of the gate must also keep this share of top classes.
 CLASS_DOUBT_DB, LEAST_AGREEMENT = 12.0, 0.965
@@ -132,7 +132,7 @@ def _faults(output: OutputComparison, min_sqnr: float) -> Iterator[str]:
         worst = min(low, key=lambda group: group.sqnr + allowance(group))
         needed = min_sqnr - allowance(worst)
         yield f"{worst} is {worst.sqnr:.1f} dB from the float model's, and needs {needed:g} (validation.min_sqnr)"
-    elif dead := next(_dead_channels(output, groups), None):
+    elif dead := next(_dead_channels(output, groups, min(min_sqnr - CHANNEL_ALLOWANCE_DB, 2.0)), None):
         yield dead
     truth, got = np.mean(output.tops, axis=0)
     if groups[0].is_probability and truth > 0.05 and got < LEAST_CONFIDENCE_KEPT * truth:
@@ -151,7 +151,7 @@ def _class_faults(output: OutputComparison, min_sqnr: float) -> Iterator[str]:
         yield f"would keep the float model's top class in only about {agreement:.0%} of samples ({sqnr:.1f} dB)"
 
 
-def _dead_channels(output: OutputComparison, groups: list[Group]) -> Iterator[str]:
+def _dead_channels(output: OutputComparison, groups: list[Group], least: float) -> Iterator[str]:
     """Channels that carry a fair share of their group's signal and have lost it. The group's mean would hide one."""
     for axis, sums in output.sums.items():
         if axis is None or sums.count < FEW_SAMPLES:
@@ -159,5 +159,5 @@ def _dead_channels(output: OutputComparison, groups: list[Group]) -> Iterator[st
         signal, noise = output.channels(axis)
         for channels in [group.channels for group in groups if group.axis == axis] or [np.arange(len(signal))]:
             for channel in channels[signal[channels] > 0.05 * signal[channels].mean()]:
-                if (sqnr := decibels(signal[channel], noise[channel])) < DEAD_CHANNEL_DB:
+                if (sqnr := decibels(signal[channel], noise[channel])) < least:
                     yield f"has lost channel {channel} of axis {axis}: {sqnr:.1f} dB from the float model's"
