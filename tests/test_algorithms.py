@@ -78,11 +78,21 @@ def test_auto_minimises_the_error_with_clipping_weighted_and_adds_headroom(value
 
 
 @tensors
-def test_entropy_picks_the_least_divergence(values):
+def test_entropy_averages_the_ranges_of_least_divergence(values):
     bins, peak = algorithms.even_bins(measure([values]).histograms["t"]), np.abs(values).max()
     least = np.percentile(np.abs(values[values != 0]), 99.9) / peak * 2048
-    best = min((end for end in range(128, 2049, 8) if end >= least), key=lambda end: divergence(bins, end))
-    assert chosen_range(values, "entropy") == pytest.approx(best / 2048 * peak, rel=1e-5)
+    found = {end: divergence(bins, end) for end in range(128, 2049, 8) if end >= least}
+    weights = [np.exp((1 - each / min(found.values())) / algorithms.ENTROPY_SOFTNESS) for each in found.values()]
+    assert chosen_range(values, "entropy") == pytest.approx(
+        np.average(list(found), weights=weights) / 2048 * peak, rel=1e-4
+    )
+
+
+@tensors
+def test_entropy_does_not_jump_with_the_last_bits_of_the_values(values):
+    jittered = (values * np.random.default_rng(seed).normal(1, 5e-4, len(values)) for seed in range(8))
+    ranges = [chosen_range(each, "entropy") for each in jittered]
+    assert max(ranges) < 1.02 * min(ranges)
 
 
 @tensors

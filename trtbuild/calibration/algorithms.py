@@ -15,6 +15,7 @@ LEVELS = 128
 ENTROPY_BINS = 2048
 ENTROPY_STEP = 8  # Bins between candidates.
 ENTROPY_KEEPS = 99.9  # Percent. Divergence can favour clipping a whole mode away, so candidates start here.
+ENTROPY_SOFTNESS = 0.02  # Candidates within about this share of the least divergence are averaged.
 HEADROOM = 1.05  # For samples that calibration did not see.
 CLIPPING_WEIGHT = 256.0  # Clipping errors share a sign and cluster, so later layers do not average them out.
 LEAST_RANGE = 1e-9
@@ -81,8 +82,9 @@ def entropy(histogram: Histogram, algorithm: Algorithm) -> float:
     p_log_p = running(times_log(bins, bins))[ends - 1] + times_log(last + clipped, last + clipped)
     p_log_q = times_log(level_mass, height).sum(axis=1) + times_log(clipped, height[:, -1])
     divergence = (p_log_p - p_log_q) / total + np.log(mass[ends] / total)
-    best = np.flatnonzero(divergence <= divergence.min() + 1e-9)[-1]
-    return float(ends[best] / ENTROPY_BINS * histogram.peak)
+    # The minimum is flat, so the least candidate alone would jump with the last bits of the activations.
+    nearness = np.exp((divergence.min() - divergence) / (ENTROPY_SOFTNESS * abs(divergence.min()) + 1e-12))
+    return float(np.average(ends, weights=nearness) / ENTROPY_BINS * histogram.peak)
 
 
 ALGORITHMS: dict[str, Callable[[Histogram, Algorithm], float]] = {
