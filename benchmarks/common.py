@@ -5,12 +5,21 @@ import os
 import shutil
 import subprocess
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-HERE = Path(__file__).parent
+import numpy as np
+
+from trtbuild.recipe.compose import Composer
+from trtbuild.resolver.resolve import Resolver
+
+HERE = Path(__file__).absolute().parent
 WORK = Path(os.environ.get("BENCHMARK_WORK", HERE / "work")).absolute()
 PEERS_WORK = ("algorithm=entropy", "target=onnx", "validation.enabled=false", "recovery.enabled=false")
+SAMPLES, PEER_MODEL = WORK / "samples.npz", WORK / "peer.onnx"
+ON_ARRAYS = (*PEERS_WORK, f"calibration.data={SAMPLES}")
+WORK.mkdir(parents=True, exist_ok=True)
 
 # A small process in between, because a child's peak memory starts at the size of the process that made it.
 _MEASURE = """
@@ -20,7 +29,15 @@ _, status, usage = os.wait4(os.posix_spawn(sys.argv[2], sys.argv[2:], os.environ
 print(time.perf_counter() - started, usage.ru_maxrss * 1024 / 1e9, file=open(sys.argv[1], "w"))
 sys.exit(os.waitstatus_to_exitcode(status))
 """
-_REQUIREMENTS = {"modelopt": ["nvidia-modelopt[onnx]==0.49.0"], "ort": ["onnxruntime==1.32.0", "onnx"]}
+_REQUIREMENTS = {
+    "modelopt": ["nvidia-modelopt[onnx]==0.49.0"],
+    "nncf": ["nncf==3.5.0", "onnxruntime==1.32.0", "onnx"],
+    "ort": ["onnxruntime==1.32.0", "onnx", "sympy"],
+}
+
+
+class Failed(Exception):
+    """A command did not end with 0."""
 
 
 @dataclass(frozen=True)
@@ -33,12 +50,11 @@ class Cost:
 
 
 def timed(*command: object) -> Cost:
-    WORK.mkdir(parents=True, exist_ok=True)
     with (WORK / "last.log").open("w") as log:
         wrapped = [sys.executable, "-S", "-c", _MEASURE, WORK / "cost", *command]
         code = subprocess.run(list(map(str, wrapped)), stdout=log, stderr=log, cwd=WORK, check=False).returncode
     if code:
-        sys.exit(f"{' '.join(map(str, command))} ended with {code}:\n{(WORK / 'last.log').read_text()[-2000:]}")
+        raise Failed(f"exit {code}", *command, (WORK / "last.log").read_text()[-2000:])
     return Cost(*map(float, (WORK / "cost").read_text().split()))
 
 
@@ -52,16 +68,35 @@ def manifest() -> dict:
     return json.loads((WORK / "out/manifest.json").read_text())
 
 
+def median(run: Callable[[], Cost], repeats: int = 3) -> Cost:
+    return sorted((run() for _ in range(repeats)), key=lambda cost: cost.seconds)[repeats // 2]
+
+
+def recipe_named(name: str) -> Path:
+    return Path(name).absolute() if name.endswith(".yaml") else HERE / "recipes" / f"{name}.yaml"
+
+
+def resolver_for(recipe: Path, *overrides: str) -> Resolver:
+    return Resolver(Composer(recipe).recipe([f"cache_dir={WORK / 'own-cache'}", *overrides]))
+
+
+def prepare(recipe: Path, *overrides: str) -> Path:
+    """Write the recipe's calibration samples to SAMPLES, preprocessed, and return its model file."""
+    resolver = resolver_for(recipe, *overrides)
+    feeds = [sample.load() for sample in resolver.data.calibration.samples]
+    np.savez(SAMPLES, **{name: np.concatenate([feed[name] for feed in feeds]) for name in feeds[0]})
+    with resolver.model.on_disk() as model:
+        return Path(shutil.copyfile(model, WORK / "source.onnx"))  # Some peers write beside their input.
+
+
 def peer(tool: str, model: Path, samples: Path, count: int = 0) -> Cost:
-    name = "modelopt" if tool == "modelopt" else "ort"
+    name = tool.partition("-")[0].replace("floor", "ort")
     environment = WORK / f"venv-{name}"
     if not (environment / "ready").exists():
         subprocess.run([sys.executable, "-m", "venv", environment], check=True)
         subprocess.run([environment / "bin/pip", "install", "-q", *_REQUIREMENTS[name]], check=True)
         (environment / "ready").touch()
-    return timed(
-        environment / "bin/python", HERE.absolute() / "peers.py", tool, model, samples, WORK / "peer.onnx", count
-    )
+    return timed(environment / "bin/python", HERE / "peers.py", tool, model, samples, PEER_MODEL, count)
 
 
 def row(label: str, *cells: object) -> None:

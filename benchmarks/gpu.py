@@ -100,7 +100,7 @@ def fp8() -> None:
 
 def peer() -> None:
     for tool in ("ort-minmax", "ort-entropy"):
-        row(tool, timed(sys.executable, HERE.absolute() / "peers.py", tool, MODEL, SAMPLES, WORK / "peer.onnx"))
+        row(tool, timed(sys.executable, HERE / "peers.py", tool, MODEL, SAMPLES, WORK / "peer.onnx"))
 
 
 class _InHalf(torch.nn.Module):
@@ -134,7 +134,6 @@ def latency() -> None:
 
 
 if __name__ == "__main__":
-    WORK.mkdir(parents=True, exist_ok=True)
     prepare()
     for name in sys.argv[1:] or ("calibration", "latency", "fp8", "peer"):
         {"calibration": calibration, "latency": latency, "fp8": fp8, "peer": peer}[name]()

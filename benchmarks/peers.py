@@ -3,6 +3,7 @@
 Usage: peers.py TOOL MODEL.onnx SAMPLES.npz OUT.onnx [COUNT]
 """
 
+import os
 import sys
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -11,21 +12,24 @@ from functools import partial
 import numpy as np
 
 Arrays = dict[str, np.ndarray]
-_CHUNK = 128  # ONNX Runtime's histogram calibrator holds every activation of a chunk: 11 GB for ResNet-50.
+WEIGHTED = ["Conv", "Gemm", "MatMul"]
 
 
 def _feeds(arrays: Arrays) -> list[Arrays]:
     return [{name: rows[i : i + 1] for name, rows in arrays.items()} for i in range(len(next(iter(arrays.values()))))]
 
 
-def modelopt(model: str, arrays: Arrays, out: str) -> None:
+def modelopt(model: str, arrays: Arrays, out: str, method: str = "entropy", **settings: object) -> None:
     from modelopt.onnx.quantization import quantize
 
     shapes = ",".join(f"{name}:{'x'.join(map(str, (1, *rows.shape[1:])))}" for name, rows in arrays.items())
-    quantize(model, "int8", arrays, "entropy", calibration_shapes=shapes, calibration_eps=["cpu"], output_path=out)
+    quantize(
+        model, "int8", arrays, method, calibration_shapes=shapes, calibration_eps=["cpu"], output_path=out, **settings
+    )
 
 
-def onnxruntime(method: str, model: str, arrays: Arrays, out: str) -> None:
+def onnxruntime(model: str, arrays: Arrays, out: str, method: str, chunk: int = 0, prepared: bool = False) -> None:
+    """In the symmetric form that TensorRT takes. Its histogram calibrators hold every activation of a `chunk`."""
     from onnxruntime import quantization
 
     feeds = _feeds(arrays)
@@ -42,39 +46,65 @@ def onnxruntime(method: str, model: str, arrays: Arrays, out: str) -> None:
         def set_range(self, start_index: int, end_index: int) -> None:
             self.left = iter(feeds[start_index:end_index])
 
-    chunks = {"CalibStridedMinMax": _CHUNK} if method == "Entropy" and len(feeds) > _CHUNK else {}
+    options = {"ActivationSymmetric": True, "QuantizeBias": False, **({"CalibStridedMinMax": chunk} if chunk else {})}
+    if prepared:
+        quantization.quant_pre_process(model, model := out + ".prepared.onnx", skip_symbolic_shape=True)
+        options |= {"OpTypesToExcludeOutputQuantization": WEIGHTED, "MatMulConstBOnly": True}
     quantization.quantize_static(
         model,
         out,
         Reader(),
-        op_types_to_quantize=["Conv", "Gemm"],
+        op_types_to_quantize=WEIGHTED,
         per_channel=True,
         calibrate_method=quantization.CalibrationMethod[method],
-        extra_options={"ActivationSymmetric": True, "QuantizeBias": False, **chunks},
+        extra_options=options,
     )
 
 
+def nncf(model: str, arrays: Arrays, out: str, tuned: bool = False) -> None:
+    import nncf
+    import onnx
+
+    graph, feeds, settings = onnx.load(model), _feeds(arrays), {}
+    if graph.opset_import[0].version < 13:
+        graph = onnx.version_converter.convert_version(graph, 13)
+    if tuned and sum(node.op_type == "MatMul" for node in graph.graph.node) > 8:
+        settings = {"model_type": nncf.ModelType.TRANSFORMER}
+    elif tuned:
+        settings = {"preset": nncf.QuantizationPreset.MIXED}
+    onnx.save(nncf.quantize(graph, nncf.Dataset(feeds), subset_size=len(feeds), **settings), out)
+
+
 def floor(model: str, arrays: Arrays, out: str) -> None:
-    """The float forward passes alone, one sample to a core."""
-    import os
+    """The float forward passes alone, one sample to a core. Their seconds go to `out`."""
+    import time
 
     import onnxruntime
 
+    started = time.perf_counter()
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
     session = onnxruntime.InferenceSession(model, options)
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         list(pool.map(partial(session.run, None), _feeds(arrays)))
+    with open(out, "w") as stream:  # noqa: PTH123
+        print(time.perf_counter() - started, file=stream)
 
 
 TOOLS: dict[str, Callable[[str, Arrays, str], None]] = {
-    "modelopt": modelopt,
-    "ort-entropy": partial(onnxruntime, "Entropy"),
-    "ort-minmax": partial(onnxruntime, "MinMax"),
     "floor": floor,
+    "modelopt": modelopt,
+    "modelopt-tuned": partial(modelopt, method="max", op_types_to_quantize=WEIGHTED, high_precision_dtype="fp32"),
+    "ort-minmax": partial(onnxruntime, method="MinMax"),
+    "ort-entropy": partial(onnxruntime, method="Entropy", chunk=8),
+    "ort-entropy-whole": partial(onnxruntime, method="Entropy"),
+    "ort-tuned": partial(onnxruntime, method="Percentile", chunk=8, prepared=True),
+    "nncf": nncf,
+    "nncf-tuned": partial(nncf, tuned=True),
 }
 
 if __name__ == "__main__":
+    os.environ["NNCF_CI"] = "1"  # Turns its telemetry off.
     tool, model_file, samples_file, out_file, *count = sys.argv[1:]
     TOOLS[tool](
         model_file, {name: rows[: int(*count) or None] for name, rows in np.load(samples_file).items()}, out_file

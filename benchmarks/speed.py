@@ -1,39 +1,20 @@
-"""trtbuild beside other quantizers, as whole processes with a cold cache.
+"""One model in depth, as whole processes.
 
-Usage: speed.py quantize RECIPE    the work that the peers do; memory; cached builds
-       speed.py sweep RECIPE       a sweep of 12 jobs against 12 runs of ModelOpt
-       speed.py default RECIPE...  the whole default build against ModelOpt's quantization alone
+Usage: speed.py quantize NAME    the work that the peers do; cached builds; ten times the samples
+       speed.py sweep NAME       a sweep of 12 jobs against 12 runs of ModelOpt
+       speed.py verbs NAME       every verb, through the command and through Python
 
-The peers get the recipe's own calibration samples, preprocessed, in one .npz.
+NAME is a file of benchmarks/recipes, or the path of any recipe.
 """
 
+import shutil
 import sys
-from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
-from common import PEERS_WORK, WORK, Cost, manifest, peer, row, timed, trtbuild
+from common import ON_ARRAYS, SAMPLES, WORK, manifest, median, peer, prepare, recipe_named, row, timed, trtbuild
 
-from trtbuild.recipe.compose import Composer
-from trtbuild.resolver.resolve import Resolver
-
-SAMPLES = WORK / "samples.npz"
-ON_ARRAYS = (*PEERS_WORK, f"calibration.data={SAMPLES}")
-REPEATS = 3
-
-
-def prepare(recipe: Path, *overrides: str) -> Path:
-    """Write SAMPLES, and return the recipe's model file."""
-    resolver = Resolver(Composer(recipe).recipe([f"cache_dir={WORK / 'own-cache'}", *overrides]))
-    feeds = [sample.load() for sample in resolver.data.calibration.samples]
-    np.savez(SAMPLES, **{name: np.concatenate([feed[name] for feed in feeds]) for name in feeds[0]})
-    with resolver.model.on_disk() as model:
-        (WORK / "source.onnx").write_bytes(model.read_bytes())
-    return WORK / "source.onnx"
-
-
-def median(run: Callable[[], Cost]) -> Cost:
-    return sorted((run() for _ in range(REPEATS)), key=lambda cost: cost.seconds)[REPEATS // 2]
+COMMAND = (sys.executable, "-m", "trtbuild")
 
 
 def quantize(recipe: Path) -> None:
@@ -42,15 +23,8 @@ def quantize(recipe: Path) -> None:
     row("trtbuild", ours, f"statistics {manifest()['stages']['statistics']['seconds']:.2f} s")
     row("trtbuild, nothing changed", median(lambda: trtbuild("build", recipe, *ON_ARRAYS, cold=False)))
     row("trtbuild, another algorithm", trtbuild("build", recipe, *ON_ARRAYS, "algorithm=mse", cold=False))
-    row("trtbuild --help", median(lambda: timed(sys.executable, "-m", "trtbuild", "--help")))
-    call = f"import trtbuild; trtbuild.build({str(recipe)!r}, {[*ON_ARRAYS, 'cache_dir=cache/api', 'output_dir=out']})"
-    row("trtbuild.build()", timed(sys.executable, "-c", call))
-    for tool in ("floor", "ort-minmax", "ort-entropy", "modelopt"):
-        cost = (
-            median(lambda tool=tool: peer(tool, model, SAMPLES))
-            if tool in ("floor", "ort-minmax")
-            else peer(tool, model, SAMPLES)
-        )
+    for tool in ("floor", "ort-minmax", "ort-entropy", "ort-entropy-whole", "modelopt"):
+        cost = median(lambda tool=tool: peer(tool, model, SAMPLES), 3 if tool in ("floor", "ort-minmax") else 1)
         row(tool, cost, f"{cost.seconds / ours.seconds:.1f}x trtbuild's time")
     arrays = dict(np.load(SAMPLES))
     np.savez(
@@ -70,24 +44,47 @@ def sweep(recipe: Path) -> None:
     row("12 runs of ModelOpt", f"{sum(theirs):.0f} s", f"{sum(theirs) / twelve.seconds:.1f}x the sweep")
 
 
-def default(*recipes: Path) -> None:
-    row("", "trtbuild", "ModelOpt", "ratio", "memory allowed")
-    for recipe in recipes:
-        model = prepare(recipe)
-        ours, theirs = trtbuild("build", recipe), peer("modelopt", model, SAMPLES)
-        row(
-            recipe.stem,
-            ours,
-            theirs,
-            f"{ours.seconds / theirs.seconds:.2f}",
-            f"{4 * model.stat().st_size / 1e9 + 1.5:.2f} GB",
-        )
+def verbs(recipe: Path) -> None:
+    """In the order in which a user meets them, so that only the first build has a cold cache."""
+    home, model = WORK / "verbs", prepare(recipe)
+    shutil.rmtree(home, ignore_errors=True)
+    home.mkdir()
+    own, out, cache = home / "net.yaml", home / "out", home / "cache"
+    own.write_text(f"extends: {recipe}\noutput_dir: out\ncache_dir: cache\n")
+    (home / "matrix.yaml").write_text("recipes: net.yaml\naxes: {precision: [int8, fp16]}\noutput_dir: jobs\n")
+
+    def both(label: str, words: list[object], call: str = "", cold: bool = False) -> None:
+        costs = []
+        for command in ([*COMMAND, *words], [sys.executable, "-c", f"import trtbuild; trtbuild.{call}"])[
+            : 1 + bool(call)
+        ]:
+            if cold:
+                shutil.rmtree(cache, ignore_errors=True)
+            costs.append(timed(*command))
+        row(label, *costs)
+
+    row("", "command", "Python")
+    both("--help", ["--help"])
+    both("doctor", ["doctor"])
+    both("init", ["init", model, "--data", SAMPLES, "--output", home / "new.yaml"])
+    both("check", ["check", own])
+    both("build", ["build", own], f"build({str(own)!r})", cold=True)
+    both("build, nothing changed", ["build", own], f"build({str(own)!r})")
+    both("release, after that build", ["release", own], f"release({str(own)!r})")
+    both("explain", ["explain", out])
+    both("verify", ["verify", out])
+    both("table show", ["table", "show", out])
+    both("table diff", ["table", "diff", out, out])
+    for form in ("trtexec", "triton", "deepstream"):
+        both(f"export {form}", ["export", out, form])
+    both("matrix of INT8 and FP16, the first cached", ["matrix", home / "matrix.yaml"])
+    both("cache check", ["cache", "check", "--cache-dir", cache])
+    both("release --locked, empty cache", ["release", own, "--locked"], f"release({str(own)!r}, locked=True)", True)
+    words = [*ON_ARRAYS, "algorithm=entropy,mse", f"output_dir={home / 'sweep'}"]
+    both("sweep of 2, empty cache", ["build", own, "-m", *words], f"sweep({str(own)!r}, {words})", cold=True)
 
 
 if __name__ == "__main__":
-    if len(sys.argv) < 3:
+    if len(sys.argv) != 3:
         sys.exit(__doc__)
-    WORK.mkdir(parents=True, exist_ok=True)
-    {"quantize": quantize, "sweep": sweep, "default": default}[sys.argv[1]](
-        *(Path(each).absolute() for each in sys.argv[2:])
-    )
+    {"quantize": quantize, "sweep": sweep, "verbs": verbs}[sys.argv[1]](recipe_named(sys.argv[2]))

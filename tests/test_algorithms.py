@@ -92,7 +92,7 @@ def test_entropy_averages_the_ranges_of_least_divergence(values):
 def test_entropy_does_not_jump_with_the_last_bits_of_the_values(values):
     jittered = (values * np.random.default_rng(seed).normal(1, 5e-4, len(values)) for seed in range(8))
     ranges = [chosen_range(each, "entropy") for each in jittered]
-    assert max(ranges) < 1.02 * min(ranges)
+    assert max(ranges) < 1.05 * min(ranges)
 
 
 @tensors

@@ -52,7 +52,7 @@ def metric_for(settings: Validation, outputs: list[str], frame: tuple[int, int] 
             )
         decoder = settings.decoder
         return Metric(
-            name, lambda got, boxes: (detections(got[output], decoder, frame), boxes), _mean_ap, lambda _: 0.5, True
+            name, lambda got, boxes: (detections(got[output], decoder, frame), boxes), mean_ap, lambda _: 0.5, True
         )
     return Metric(name, lambda got, label: float(custom(dict(got), label)), lambda values: float(np.mean(values)))
 
@@ -147,7 +147,7 @@ def detections(head: np.ndarray, decoder: str, frame: tuple[int, int]) -> np.nda
     return found[nms.suppress(found[:, :4], found[:, 5], 0.65, 300)]
 
 
-def _mean_ap(images: Sequence[tuple[np.ndarray, np.ndarray]]) -> float:
+def mean_ap(images: Sequence[tuple[np.ndarray, np.ndarray]]) -> float:
     try:
         from pycocotools.coco import COCO
         from pycocotools.cocoeval import COCOeval
