@@ -185,4 +185,11 @@ def test_start_up_and_cached_builds_import_nothing_heavy(project, words, unwante
     modules = subprocess.run(
         [sys.executable, "-c", program, project.recipe], capture_output=True, text=True, check=True
     ).stdout
-    assert all(f"'{name}'" not in modules for name in (unwanted, "numba", "onnxruntime", "tensorrt_rtx"))
+    assert all(f"'{name}'" not in modules for name in (unwanted, "llvmlite", "onnxruntime", "tensorrt_rtx"))
+
+
+def test_the_kernels_are_compiled_once_and_then_load_without_numba(tmp_path):
+    code = "import sys, numpy; from trtbuild import native; print(native.call('peak_bits', numpy.float32([1, -2]), 2), 'numba' in sys.modules)"
+    environment = {**os.environ, "XDG_CACHE_HOME": str(tmp_path)}
+    said = [subprocess.check_output([sys.executable, "-c", code], env=environment, text=True) for _ in range(2)]
+    assert said[0].startswith(f"{0x40000000} ") and said[1] == f"{0x40000000} False\n"

@@ -39,6 +39,8 @@ STEPS = [
     "{o}_p = GlobalAveragePool({a})  {o}_c = Conv({o}_p, w1)  {o} = Add({b}, {o}_c)",
     "{o} = Transpose<perm=[0,1,3,2]>({a})",
     "{o} = Identity({a})",
+    "{o}_d = Div({a}, half)  {o}_e = Erf({o}_d)  {o}_a = Add({o}_e, half)  {o}_m = Mul({a}, {o}_a)  {o} = Mul({o}_m, half)",
+    "{o}_m = MatMul({a}, square)  {o} = Add(gains, {o}_m)",
 ]
 WEIGHTS = {
     "w3": (16, 16, 3, 3),
@@ -46,6 +48,7 @@ WEIGHTS = {
     "wide": (16, 32, 1, 1),
     "depthwise": (16, 1, 3, 3),
     "square": (8, 8),
+    "half": np.float32(0.5),
     "bias": normal(16) / 4,
     "spread": np.linspace(0.5, 2, 16, dtype=np.float32),
     "gains": np.geomspace(0.2, 4, 16, dtype=np.float32).reshape(16, 1, 1),
@@ -72,7 +75,7 @@ def as_model(prepared):
 
 @given(model=models())
 @settings(max_examples=80)
-def test_the_normal_form_and_folded_smoothing_compute_what_the_source_does(tmp_path, model):
+def test_the_normal_form_and_smoothing_compute_what_the_source_does_within_the_derived_ranges(tmp_path, model):
     onnx.save(model, tmp_path / "m.onnx")
     network = Network(normalize.normal_form(normalize.runnable(onnxfile.read(tmp_path / "m.onnx").graph, {}), 13), {})
     (truth,) = run(model, FEEDS)
@@ -85,6 +88,9 @@ def test_the_normal_form_and_folded_smoothing_compute_what_the_source_does(tmp_p
     for feed, recorder in zip(FEEDS, recorders, strict=True):
         executor.run(feed, recorder)
     measured = statistics.merge(watch, [recorder.observation() for recorder in recorders])
+    bounds, every = ranges.all_ranges(network, measured.peaks), Executor(network.graph, {}, network.graph.producer)
+    every.run(FEEDS[0], (seen := {}).__setitem__)
+    assert all(values.max() <= bounds[name] * 1.001 for name, values in seen.items())
     samples = SampleSet([Sample("", "", [Record("", {})], lambda feed=feed: feed) for feed in FEEDS])
     tuning = tune(network, watch, measured, samples, set(network.layers), set(), {}, 1)
     assert sqnr(truth, run(as_model(weights.rescaled(network.graph, tuning.rescales)), FEEDS)[0]) > 90

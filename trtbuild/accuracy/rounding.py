@@ -3,29 +3,13 @@
 This is GPTQ (Frantar et al., 2022) in its LDL form (Chee et al., 2023), which needs no matrix inverse.
 """
 
-import numba
 import numpy as np
+
+from trtbuild import native
 
 BLOCK = 1152  # Most inputs whose correlations are used together. Cost grows with it, and so does overfitting.
 _PANEL = 96
 _DAMPING = 0.01
-
-
-@numba.njit(nogil=True, cache=True)
-def _round_panel(targets: np.ndarray, weights: np.ndarray, feedback: np.ndarray, codes: np.ndarray) -> None:
-    """Arrays are [group, input, output]. `targets` are the weights plus the feedback from earlier panels."""
-    groups, inputs, outputs = weights.shape
-    error = np.empty(outputs, np.float32)
-    for group in range(groups):
-        for first in range(inputs):
-            for output in range(outputs):
-                code = min(max(np.rint(targets[group, first, output]), np.float32(-127)), np.float32(127))
-                codes[group, first, output] = code
-                error[output] = weights[group, first, output] - code
-            for later in range(first + 1, inputs):
-                share, row = feedback[group, first, later], targets[group, later]
-                for output in range(outputs):
-                    row[output] += share * error[output]
 
 
 def compensated_codes(steps: np.ndarray, rows: np.ndarray, taps: int) -> np.ndarray:
@@ -58,10 +42,8 @@ def _round_block(steps: np.ndarray, hessian: np.ndarray, count: int) -> np.ndarr
     errors, codes = np.empty_like(weights), np.empty((groups, depth, steps.shape[1]), np.int8)
     for start in range(0, depth, _PANEL):
         panel = slice(start, start + _PANEL)
-        own = np.ascontiguousarray(weights[:, panel])
-        targets = own + feedback[:, :start, panel].transpose(0, 2, 1) @ errors[:, :start]
-        rounded = np.empty_like(own)
-        _round_panel(targets, own, np.ascontiguousarray(feedback[:, panel, panel]), rounded)
-        errors[:, panel] = own - rounded
-        codes[:, order[panel]] = rounded
+        own = weights[:, panel].astype(np.float32, order="C")
+        targets = np.add(own, feedback[:, :start, panel].transpose(0, 2, 1) @ errors[:, :start], order="C", dtype="f4")
+        native.call("round_panel", targets, own, np.ascontiguousarray(feedback[:, panel, panel]), *own.shape)
+        errors[:, panel], codes[:, order[panel]] = own, targets
     return codes.transpose(0, 2, 1)

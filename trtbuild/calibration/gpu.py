@@ -75,9 +75,9 @@ def _statistics(watch: Watch, found: Mapping[str, np.ndarray], reply: Mapping[st
     }
     histograms = {}
     for name in watch.histograms:
-        counts = found[f"histogram {name}"].astype(np.int64)
+        counts = found[f"histogram {name}"]
         if counts[_INFINITY_BIN:].any():
             raise EngineError(f"{name!r} is not finite there")  # The CPU's pass will name the sample.
-        floor = max(int(np.float32(peaks[name]).view(np.uint32) >> 16) - statistics.WINDOW, 0)
-        histograms[name] = Histogram(*statistics.trimmed(counts[floor:], floor), peaks[name])
+        least = max(statistics.bin_of(peaks[name]) - statistics.WINDOW, 0) + 1
+        histograms[name] = Histogram.of(counts, least, peaks[name])
     return Statistics(peaks, histograms, channels, reply["shapes"])

@@ -1,13 +1,14 @@
 """Reducing one sample's activations to statistics, on the CPU."""
 
 import math
+import struct
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
-from trtbuild.calibration import kernels
-from trtbuild.calibration.statistics import WINDOW, Observation, Watch, trimmed
+from trtbuild import native
+from trtbuild.calibration.statistics import WINDOW, Observation, Watch
 from trtbuild.errors import InputError
 
 
@@ -43,19 +44,20 @@ class Recorder:
         self.seen: dict[str, Reduced] = {}
 
     def __call__(self, name: str, tensor: np.ndarray) -> None:
-        values = np.require(tensor, np.float32, ["C", "W"])  # One array type, so that each kernel is compiled once.
-        bits = values.reshape(-1).view(np.uint32)
+        values = np.asarray(tensor, np.float32, order="C")
         if name not in self.watch.histograms:
-            self.seen[name] = Reduced(_as_float(kernels.peak_bits(bits)), values.shape)
+            self.seen[name] = Reduced(_as_float(native.call("peak_bits", values, values.size)), values.shape)
             return
         axis = self.watch.histograms[name]
-        moments = kernels.channel_moments(values.reshape(split_at(values.shape, axis)))
-        top = int(moments[0].view(np.uint32).max(initial=0))
+        sizes = split_at(values.shape, axis)
+        moments = np.zeros((3, sizes[1]), np.float32)
+        top = native.call("channel_moments", values, values, *sizes, moments, moments)
         if not math.isfinite(peak := _as_float(top)):
             raise not_finite(name, self.sample)
         floor = max((top >> 16) - WINDOW, 0)
-        first, counts = trimmed(kernels.count_bins(bits, floor, WINDOW + 1), floor)
-        self.seen[name] = Reduced(peak, values.shape, first, counts, None if axis is None else moments)
+        counts = np.empty((top >> 16) - floor + 1, np.uint32)
+        first = native.call("count_bins", values, values.size, floor, len(counts), counts)
+        self.seen[name] = Reduced(peak, values.shape, floor + first, counts[first:], None if axis is None else moments)
 
     def observation(self) -> Observation:
         return observation_of(self.watch, self.seen)
@@ -80,4 +82,4 @@ def observation_of(watch: Watch, seen: Mapping[str, Reduced]) -> Observation:
 
 
 def _as_float(bits: int) -> float:
-    return float(np.uint32(bits).view(np.float32))
+    return struct.unpack("f", struct.pack("I", bits))[0]

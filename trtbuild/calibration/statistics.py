@@ -4,18 +4,19 @@ Magnitudes are counted by the top 16 bits of their float32: 128 bins to an octav
 and histograms merge by addition, in any order.
 """
 
+import itertools
+import mmap
 from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
 
+BINS = 1 << 15
 WINDOW = 24 * 128  # Bins counted below a tensor's largest: 24 octaves. Smaller values count as zero.
 
 
-def trimmed(counts: np.ndarray, floor: int) -> tuple[int, np.ndarray]:
-    """The first occupied bin above `floor`, and the counts from there to the last."""
-    occupied = np.flatnonzero(counts[1:]) + 1
-    return (floor + int(occupied[0]), counts[occupied[0] : occupied[-1] + 1]) if occupied.size else (0, counts[:0])
+def bin_of(magnitude: float) -> int:
+    return int(np.float32(magnitude).view(np.uint32) >> 16)
 
 
 @dataclass(frozen=True)
@@ -26,19 +27,17 @@ class Histogram:
     counts: np.ndarray
     peak: float
 
+    @classmethod
+    def of(cls, counts: np.ndarray, least: int, peak: float) -> "Histogram":
+        """From the counts of all BINS, of which those from `least` on are kept."""
+        occupied = least + np.flatnonzero(counts[least : bin_of(peak) + 1])
+        first, end = (int(occupied[0]), occupied[-1] + 1) if occupied.size else (0, 0)
+        return cls(first, counts[first:end].astype(np.int64), peak)
+
     @property
     def edges(self) -> np.ndarray:
         bins = np.arange(self.first, self.first + len(self.counts) + 1, dtype=np.uint32)
         return np.minimum((bins << 16).view(np.float32).astype(np.float64), self.peak)
-
-    def __add__(self, other: "Histogram") -> "Histogram":
-        if not len(self.counts) or not len(other.counts):
-            return self if len(self.counts) else other
-        first = min(self.first, other.first)
-        counts = np.zeros(max(each.first + len(each.counts) for each in (self, other)) - first, np.int64)
-        for each in (self, other):
-            counts[each.first - first :][: len(each.counts)] += each.counts
-        return Histogram(first, counts, max(self.peak, other.peak))
 
 
 @dataclass(frozen=True)
@@ -48,12 +47,6 @@ class Channels:
     dips: np.ndarray  # How far each channel goes below 0.
     squares: np.ndarray  # Sums of squares.
     count: int  # Values in each channel.
-
-    def __add__(self, other: "Channels") -> "Channels":
-        second = np.maximum(np.minimum(self.peaks, other.peaks), np.maximum(self.runners_up, other.runners_up))
-        squares = np.add(self.squares, other.squares, dtype=np.float64)
-        peaks, dips = np.maximum(self.peaks, other.peaks), np.maximum(self.dips, other.dips)
-        return Channels(peaks, second, dips, squares, self.count + other.count)
 
 
 @dataclass(frozen=True)
@@ -85,22 +78,32 @@ class Observation:
 
 def merge(watch: Watch, observations: Iterable[Observation]) -> Statistics:
     """Floats are summed in the order given."""
-    histograms: dict[str, Histogram] = {}
-    channels: dict[str, Channels] = {}
-    shapes: dict[str, list[int]] = {}
-    peaks = np.zeros(len(watch.peaks) + len(watch.histograms), np.float32)
-    for seen in observations:
+    names = [*watch.peaks, *watch.histograms]
+    # A bare map takes memory only where it is written, which is a tenth of the bins.
+    counts = np.frombuffer(mmap.mmap(-1, 8 * BINS * len(watch.histograms) + 8), np.int64)[1:].reshape(-1, BINS)
+    least = np.full(len(counts), BINS)
+    first = next(observations := iter(observations))
+    peaks, values = np.zeros_like(first.peaks), np.zeros(len(counts), np.int64)
+    (tops, seconds, dips), squares = np.zeros_like(first.moments), np.zeros(first.moments.shape[1])
+    for seen in itertools.chain([first], observations):
         np.maximum(peaks, seen.peaks, out=peaks)
-        shapes = shapes or dict(zip([*watch.peaks, *watch.histograms], seen.shapes, strict=True))
-        bin_at = channel_at = 0
-        rows = zip(watch.histograms, seen.sizes.tolist(), seen.peaks[len(watch.peaks) :].tolist(), strict=True)
-        for name, (first, bins, width, count), peak in rows:
-            histogram = Histogram(first, seen.counts[bin_at : (bin_at := bin_at + bins)], peak)
-            histograms[name] = histograms[name] + histogram if name in histograms else histogram
-            if width:
-                tops, dips, squares = seen.moments[:, channel_at : (channel_at := channel_at + width)]
-                each = Channels(tops, np.zeros_like(tops), dips, squares, count)
-                channels[name] = channels[name] + each if name in channels else each
+        seconds = np.maximum(seconds, np.minimum(tops, seen.moments[0]))
+        tops, dips = np.maximum(tops, seen.moments[0]), np.maximum(dips, seen.moments[1])
+        squares += seen.moments[2]
+        values += seen.sizes[:, 3]
+        least = np.where(seen.sizes[:, 1], np.minimum(least, seen.sizes[:, 0]), least)
+        wide, end = seen.counts.astype(np.int64), 0
+        for total, (start, bins) in zip(counts, seen.sizes[:, :2].tolist(), strict=True):
+            total[start : start + bins] += wide[end : (end := end + bins)]
+    peak_of, widths = dict(zip(names, peaks.tolist(), strict=True)), first.sizes[:, 2]
+    by_tensor = (np.split(each, np.cumsum(widths))[:-1] for each in (tops, seconds, dips, squares))
     return Statistics(
-        dict(zip([*watch.peaks, *watch.histograms], peaks.tolist(), strict=True)), histograms, channels, shapes
+        peak_of,
+        {name: Histogram.of(counts[i], least[i], peak_of[name]) for i, name in enumerate(watch.histograms)},
+        {
+            name: Channels(top, second, dip, square, count)
+            for name, top, second, dip, square, count in zip(watch.histograms, *by_tensor, values.tolist(), strict=True)
+            if len(top)
+        },
+        dict(zip(names, first.shapes, strict=True)),
     )

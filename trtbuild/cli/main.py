@@ -1,6 +1,7 @@
 """The command line. It imports nothing heavy until a verb runs."""
 
 import argparse
+import gc
 import os
 import sys
 from collections.abc import Sequence
@@ -110,9 +111,11 @@ def main(words: Sequence[str] | None = None) -> int:
 def run() -> NoReturn:
     # Work is spread over threads by sample. The pools that BLAS starts at import would only spin beside them.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    gc.set_threshold(100_000)  # Imports make many objects and no garbage.
     try:
         code = main()
         sys.stdout.flush()
     except BrokenPipeError:  # As in `trtbuild explain BUILD | head`.
         os._exit(0)
+    gc.freeze()  # Leaves them out of the collection at exit too.
     sys.exit(code)

@@ -22,7 +22,7 @@ Values = dict[str, Any]
 # A part ends at any of these. They bound the copies made while a session loads, the activations alive at once,
 # and the time of ONNX Runtime's optimiser, which grows faster than the graph.
 _PART_WEIGHT_BYTES = 128 << 20
-_PART_OBSERVED = 64
+_PART_OBSERVED = 12
 _PART_NODES = 1000
 _UNSOUND = ["ReluQuantRewrite", "ClipQuantRewrite"]  # They drop the activation before an FP8 Q.
 

@@ -85,8 +85,8 @@ def _with_nodes(model: ModelProto, nodes: list[NodeProto]) -> ModelProto:
 def _parse(path: Path) -> ModelProto:
     model = ModelProto()
     try:
-        model.ParseFromString(path.read_bytes())
-    except DecodeError:
+        model.ParseFromString(memoryview(np.memmap(path, mode="r")))  # type: ignore[arg-type]
+    except (DecodeError, ValueError):  # An empty file cannot be mapped.
         model.Clear()
     if model.graph.output and model.ir_version:
         return model

@@ -1,8 +1,10 @@
 """Which tensors the statistics pass must see, and the ranges of the rest that follow from those."""
 
+import operator
 from collections.abc import Iterable, Mapping
 
 import numpy as np
+from onnx import NodeProto
 
 from trtbuild.calibration.statistics import Watch
 from trtbuild.graph.model import DQ, Q, is_custom
@@ -10,6 +12,8 @@ from trtbuild.graph.network import Network
 from trtbuild.planning import placement
 
 _WITHIN_ONE = frozenset({"Cos", "Erf", "HardSigmoid", "Sigmoid", "Sign", "Sin", "Softmax", "Softsign", "Tanh"})
+_LARGEST_BIAS = 64  # A larger constant, such as a mask, would say little of what it is added to.
+_ARITHMETIC = {"Add": operator.add, "Div": operator.truediv, "Mul": operator.mul}
 # Their results are no larger than their inputs.
 _WITHIN_INPUTS = frozenset(
     {"Abs", "AveragePool", "Concat", "DepthToSpace", "Dropout", "Expand", "Flatten", "Gather", "GlobalAveragePool",
@@ -50,39 +54,65 @@ def _is_derivable(network: Network, tensor: str) -> bool:
     node = network.graph.producer.get(tensor)
     if node is None or is_custom(node):
         return False
-    return node.op_type in _WITHIN_ONE | _WITHIN_INPUTS | {Q, DQ} or _is_fused(network, tensor)
+    if node.op_type in _WITHIN_ONE | _WITHIN_INPUTS | {Q, DQ} or _is_fused(network, tensor):
+        return True
+    return _scalar(network, node) is not None and not _is_fused(network, node.input[0])
+
+
+def _scalar(network: Network, node: NodeProto) -> float | None:
+    """The magnitude of the one number that the node multiplies or divides by, or adds to a value within 1."""
+    graph = network.graph
+    if node.op_type not in _ARITHMETIC or node.input[1] not in graph.weights or is_custom(node):
+        return None
+    source = graph.producer.get(node.input[0])
+    if graph.weights[node.input[1]].size != 1 or source is None:
+        return None
+    is_tight = node.op_type != "Add" or source.op_type in _WITHIN_ONE
+    return (constant_range(network, node.input[1]) or None) if is_tight else None
 
 
 def _is_fused(network: Network, tensor: str) -> bool:
-    """Whether the tensor only leads into a ReLU, perhaps by an Add. Observing it would slow the pass by half.
+    """Whether the range follows from that of the tensor's one reader. Observing it would split a fused kernel.
 
-    An overflow above shows in the ReLU's output, and one below is cut off there.
+    That reader is a bias, a scalar factor, or a ReLU (perhaps after a residual Add). An overflow above shows in a
+    ReLU's output, and one below is cut off there.
     """
     graph = network.graph
-    reader = graph.only_consumer(tensor)
-    if reader is not None and reader.op_type == "Add" and graph.producer[tensor].op_type == "Conv":
+    reader, source = graph.only_consumer(tensor), graph.producer.get(tensor)
+    if reader is None or source is None or not network.can_run(reader.output[0]):
+        return False
+    if reader.op_type == "Add" and source.op_type == "Conv":
         reader = graph.only_consumer(reader.output[0])
-    return reader is not None and reader.op_type == "Relu" and network.can_run(reader.output[0])
+        return reader is not None and reader.op_type == "Relu" and network.can_run(reader.output[0])
+    if reader.op_type == "Add" and source.name in network.layers:
+        return any(name in graph.weights and constant_range(network, name) < _LARGEST_BIAS for name in reader.input)
+    is_scaled = source.op_type == reader.op_type == "Mul" and _scalar(network, reader) is not None
+    return reader.op_type == "Relu" or (is_scaled and _scalar(network, source) is None)
 
 
 def all_ranges(network: Network, peaks: Mapping[str, float]) -> dict[str, float]:
     """The measured `peaks`, and a bound for each activation that was not observed."""
     graph, ranges = network.graph, dict(peaks)
+
+    def bound(name: str) -> float:
+        return constant_range(network, name) if name in graph.weights else ranges.get(name, 0.0)
+
     for node in reversed(graph.nodes):
         for name in node.output:
             if name not in ranges and network.is_activation(name) and _is_fused(network, name):
                 reader = graph.consumers[name][0]
-                others = sum(peaks.get(other, 0.0) for other in reader.input if other != name)
-                ranges |= {name: ranges[reader.output[0]] + others} if reader.output[0] in ranges else {}
+                if (after := ranges.get(reader.output[0])) is not None:
+                    other = sum(bound(other) for other in reader.input if other != name)
+                    ranges[name] = after / other if reader.op_type == "Mul" else after + other
     for node in graph.nodes:
         unknown = [name for name in node.output if name not in ranges and network.is_activation(name)]
         if unknown and node.op_type in _WITHIN_ONE:
             ranges |= dict.fromkeys(unknown, 1.0)
+        elif unknown and (scalar := _scalar(network, node)):
+            ranges[unknown[0]] = _ARITHMETIC[node.op_type](bound(node.input[0]), scalar)
         elif unknown and network.can_run(unknown[0]):
             sources = [node.input[0]] if node.op_type != DQ else graph.producer.get(node.input[0], node).input[:1]
-            sources = node.input if node.op_type == "Concat" else sources
-            bounds = [constant_range(network, name) if name in graph.weights else ranges.get(name) for name in sources]
-            ranges |= dict.fromkeys(unknown, max(filter(None, bounds), default=0.0))
+            ranges |= dict.fromkeys(unknown, max(map(bound, node.input if node.op_type == "Concat" else sources)))
     return ranges
 
 

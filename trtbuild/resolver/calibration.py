@@ -132,8 +132,7 @@ class CalibrationStages:
 
         def compute() -> Statistics:
             each = PerSample(self.context, "observations", Observation, self._pass_identity, prepare)
-            each.ensure(samples, "Calibrating")
-            return statistics.merge(watch, (each.get(samples, sample) for sample in samples.samples))
+            return statistics.merge(watch, each.values(samples, "Calibrating"))
 
         reads = [self._pass_identity, samples.identity]
         on_gpu = self.calibrator(reads) if self.calibrator else None

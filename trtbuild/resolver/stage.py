@@ -1,6 +1,8 @@
 """A stage: a pure function of what it reads, stored under the digest of that."""
 
+import dataclasses
 import time
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
@@ -78,18 +80,28 @@ class PerSample(Generic[T]):
     def _key(self, samples: SampleSet, sample: Sample) -> str:
         return store.key_of(self.key, samples.preparation, sample.digest)
 
-    def ensure(self, samples: SampleSet, label: str) -> bool:
-        """Compute what is missing. Returns whether anything was."""
+    def _missing(self, samples: SampleSet) -> list[Sample]:
+        return [each for each in samples.samples if not self.context.store.has(self.name, self._key(samples, each))]
+
+    def values(self, samples: SampleSet, label: str) -> Iterator[T]:
+        """Each sample's result in turn, computed and stored where it is missing."""
         cache = self.context.store
         with cache.lock(self.key):
-            missing = [each for each in samples.samples if not cache.has(self.name, self._key(samples, each))]
-            if missing:
-                compute = self._prepare()
+            missing = {each.digest for each in self._missing(samples)}
+            compute = self._prepare() if missing else None
 
-                def fill(sample: Sample) -> None:
-                    cache.put(self.name, self._key(samples, sample), self.kind, compute(sample))
+            def value(sample: Sample) -> T:
+                if compute is None or sample.digest not in missing:
+                    return self.get(samples, sample)
+                cache.put(self.name, self._key(samples, sample), self.kind, result := compute(sample))
+                return result
 
-                list(parallel.ordered_map(fill, missing, self.context.workers, label))
+            yield from parallel.ordered_map(value, samples.samples, self.context.workers, label * bool(missing))
+
+    def ensure(self, samples: SampleSet, label: str) -> bool:
+        """Compute what is missing. Returns whether anything was."""
+        if missing := self._missing(samples):
+            deque(self.values(dataclasses.replace(samples, samples=missing), label), maxlen=0)
         return bool(missing)
 
     def get(self, samples: SampleSet, sample: Sample) -> T:
