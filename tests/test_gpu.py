@@ -4,7 +4,7 @@ import dataclasses
 
 import numpy as np
 import pytest
-from kit import classifier, contents, convnet, graph, normal, run, sqnr
+from kit import classifier, contents, convnet, graph, normal, run, sqnr, weight
 from onnx import helper
 from test_plugins import with_plugin
 
@@ -12,7 +12,10 @@ import trtbuild
 from trtbuild.calibration import table
 from trtbuild.graph import floats
 from trtbuild.graph.model import edited
+from trtbuild.recipe.compose import Composer
 from trtbuild.resolver import writing
+from trtbuild.resolver.checking import Checker
+from trtbuild.resolver.resolve import Resolver
 from trtbuild.runtime import host
 
 pytestmark = pytest.mark.gpu
@@ -152,9 +155,6 @@ def test_calibration_on_the_gpu_repeats_and_agrees_with_the_cpu(project):
 
 
 def test_channel_statistics_from_the_gpu_match_the_cpus(project):
-    from trtbuild.recipe.compose import Composer
-    from trtbuild.resolver.resolve import Resolver
-
     project.write(classifier("n"), {"image": normal(150, 3, 16, 16)})
     gpu, cpu = (
         Resolver(Composer(project.recipe).recipe([f"calibration.device={each}"])).calibration.statistics.value
@@ -164,6 +164,44 @@ def test_channel_statistics_from_the_gpu_match_the_cpus(project):
     for name, channels in cpu.channels.items():
         for ours, theirs in zip(dataclasses.astuple(gpu.channels[name]), dataclasses.astuple(channels), strict=True):
             np.testing.assert_allclose(ours, theirs, rtol=0.01, atol=0.01)
+
+
+def test_reference_outputs_recovery_and_the_gate_run_on_the_gpu_and_repeat(project, monkeypatch):
+    spread = np.geomspace(0.02, 8, 16, dtype=np.float32).reshape(16, 1, 1)
+    project.write(
+        convnet(
+            "s = Softplus(t)  u = Add(s, s)  v = Tanh(u)  y = Conv(v, wc)",
+            wb=weight(16, 16, 3, 3) * spread[:, None],
+            wc=(16, 16, 1, 1),
+        )
+    )
+    on_cpu = project.build("output_dir=cpu").validation.sqnr_db
+    monkeypatch.setattr(Checker, "cpu_runner", lambda *a, real=Checker.cpu_runner: runs.append(1) or real(*a))
+    runs, builds = [], []
+    for index in range(2):
+        builds.append(project.build("calibration.device=gpu", f"cache_dir=c{index}", f"output_dir={project.out}"))
+        builds[index] = builds[index].manifest, contents(project.out)
+    record = builds[0][0]
+    assert record.calibration_device.startswith(host.gpu().name), record.notes
+    assert builds[0][1] == builds[1][1] and len(runs) == 2  # Once a build, as a witness of the GPU's float model.
+    assert [record.validation.sqnr_db, project.worst_sqnr()] == pytest.approx([on_cpu] * 2, abs=1.5)
+
+
+def test_the_gate_on_the_gpu_sees_fp16_overflow(project):
+    body = "h = MatMul(x, w)  s = Mul(h, big)  t = Mul(s, big)  y = Div(t, big)"
+    model = graph("(float[1,128] x) => (float[1,128] y)", body, w=(128, 128), big=np.float32(300))
+    project.write(model, precision={"default": "fp16", "overrides": [{"layers": "*", "precision": "fp16"}]})
+    assert "NaN or infinite" in project.refusal("calibration.device=gpu", code=3)
+    assert "could not be used" not in (project.out / "failure.json").read_text()
+
+
+def test_a_node_runs_alone_on_the_gpu_at_any_size(project):
+    """This is how a plugin without a reference is run."""
+    resolver = Resolver(Composer(project.write().recipe).recipe())
+    prepared = resolver.model.network.graph
+    run_alone = resolver.gpu.plugin_reference(prepared)
+    for values in (normal(1, 16, 8, 8), normal(2, 16, 5, 3)):
+        np.testing.assert_array_equal(run_alone(prepared.by_name["Relu_b"], [values])[0], values.clip(0))
 
 
 def test_the_latency_objective_keeps_the_fastest_plan_that_passes(project):
@@ -183,3 +221,4 @@ def test_a_python_plugin_runs_in_the_engine(project):
     if host.ability(host.FULL) is None and host.ability(host.RTX).version < "1.7":
         pytest.skip("TensorRT-RTX has no plugins before 1.7")
     assert said.code == 0 and project.manifest["engine_verified"]
+    assert project.build("precision.default=fp32", "plugins.Squash.reference=null").manifest.engine_verified

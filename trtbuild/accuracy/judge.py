@@ -11,7 +11,6 @@ from trtbuild.accuracy.comparison import Comparison, batch_of
 from trtbuild.accuracy.diagnosis import Diagnosis
 from trtbuild.data.samples import Sample, SampleSet
 from trtbuild.graph import weights
-from trtbuild.graph.executor import Executor
 from trtbuild.graph.model import Graph
 from trtbuild.graph.network import Network
 from trtbuild.graph.plugins import Reference
@@ -31,6 +30,7 @@ class Judge:
     samples: SampleSet
     truth: Truth  # The source model's outputs for one of `samples`.
     workers: int
+    runner: Callable[[Graph], Callable[[Feed], Outputs]]  # Runs a whole graph, on the CPU or the GPU.
 
     def _guided_feed(self, sample: Sample, truth: Outputs) -> Feed:
         return {**sample.load(), **{name: truth[name] for name in self.network.chosen}}
@@ -38,12 +38,12 @@ class Judge:
     def outputs(self, typed: Graph, label: str, guided: bool = True) -> Iterator[tuple[Outputs, Outputs, int]]:
         """For each sample: the float model's outputs, those of `typed`, and the batch size."""
         view = self.network.guided if guided else self.network.whole
-        executor = Executor(view(simulated(typed)), self.references)
+        execute = self.runner(view(simulated(typed)))
 
         def run(sample: Sample) -> tuple[Outputs, Outputs, int]:
             truth = self.truth(sample)
             feed = self._guided_feed(sample, truth) if guided else sample.load()
-            return truth, executor.run(feed), batch_of(feed)
+            return truth, execute(feed), batch_of(feed)
 
         return parallel.ordered_map(run, self.samples.samples, self.workers, label)
 

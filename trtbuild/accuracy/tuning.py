@@ -1,10 +1,11 @@
 """The part of recovery that costs no inference time: smoothing, weight rounding and bias correction."""
 
 import zlib
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 
 import numpy as np
+from onnx import helper
 from threadpoolctl import threadpool_limits
 
 from trtbuild import parallel
@@ -18,6 +19,7 @@ from trtbuild.graph import weights
 from trtbuild.graph.executor import Executor
 from trtbuild.graph.layers import Layer, bias_site
 from trtbuild.graph.model import Graph
+from trtbuild.graph.names import Namer
 from trtbuild.graph.network import Network
 from trtbuild.graph.plugins import Reference
 from trtbuild.plan import BiasShift, Multiplier, Tuned
@@ -25,6 +27,7 @@ from trtbuild.recipe.schema import Algorithm
 
 _ROWS = 4096  # Inputs sampled for each layer, memory allowing.
 _SHALLOW = 256  # Layers with fewer inputs than this get more rows, which cost little and steady the bias correction.
+_ROW_SAMPLES = 128
 _ROW_BYTES = 400 << 20
 _MULTIPLIED = "\0multiplied"  # Tells a tensor after its multiplier from the tensor itself.
 
@@ -65,15 +68,26 @@ def tune(
     fixed: Collection[str],
     references: Mapping[str, Reference],
     workers: int,
+    on_gpu: Callable[[Network, Watch, SampleSet], Statistics] | None = None,
 ) -> Tuning:
-    """Tune the `quantized` layers, in one more pass over `samples`. The result suits any algorithm."""
+    """Tune the `quantized` layers, in one more pass over `samples`. The result suits any algorithm.
+
+    With `on_gpu` that pass is the GPU's, and the CPU only takes rows from the first samples.
+    """
     smoothed = smoothing.smooth(network, measured.channels, quantized, fixed, workers)
     graph = weights.rescaled(network.graph, smoothed.rescales)
     layers = [
         each for each in Network(graph, network.plugins).layers.values() if each.name in quantized and each.is_matrix
     ]
-    rows = _allocate(layers, measured, len(samples))
-    after = _observe(network.whole(graph), watch, smoothed.multipliers, rows, samples, references, workers)
+    on_cpu = samples.first(_ROW_SAMPLES) if on_gpu else samples
+    rows = _allocate(layers, measured, len(on_cpu))
+    after = _observe(network.whole(graph), watch, smoothed.multipliers, rows, on_cpu, references, workers)
+    if on_gpu:
+        exposed, names = _with_multiplied(graph, smoothed.multipliers)
+        after = on_gpu(
+            Network(exposed, network.plugins), Watch(watch.peaks, dict.fromkeys([*watch.histograms, *names])), samples
+        )
+        after.histograms.update({tensor + _MULTIPLIED: after.histograms.pop(name) for name, tensor in names.items()})
     multiplied = {name: after.histograms.pop(name + _MULTIPLIED) for name in smoothed.multipliers}
 
     def tune_layer(layer: Layer) -> tuple[Tuned, np.ndarray]:
@@ -88,6 +102,19 @@ def tune(
     tuned = {layer.name: each for layer, (each, _) in zip(layers, results, strict=True)}
     shifts = {layer.name: shift for layer, (_, shift) in zip(layers, results, strict=True)}
     return Tuning(smoothed.rescales, smoothed.multipliers, multiplied, tuned, shifts, after)
+
+
+def _with_multiplied(graph: Graph, multipliers: Mapping[str, Multiplier]) -> tuple[Graph, dict[str, str]]:
+    """The graph with a further tensor for each multiplier's result, and the tensor that each of those is made from."""
+    namer, nodes, constants, names = Namer.of(graph), list(graph.nodes), dict(graph.weights), {}
+    for tensor, multiplier in multipliers.items():
+        result = tensor
+        for op, operand in (("Mul", multiplier.factors), ("Add", multiplier.offsets)):
+            if operand is not None:
+                constants[constant := namer(f"{tensor}/{op} operand")] = operand
+                nodes.append(helper.make_node(op, [result, constant], [result := namer(f"{tensor}/{op}")], result))
+        names[result] = tensor
+    return graph.with_(nodes=nodes, weights=constants), names
 
 
 def _row_key(layer: Layer) -> tuple[object, ...]:

@@ -20,8 +20,8 @@ _MOST_BATCH = 64
 _INFINITY_BIN = 0x7F80
 
 
-def measure(network: Network, watch: Watch, samples: SampleSet, runtime: str, workers: int) -> Statistics:
-    """Raises EngineError where the GPU cannot do it."""
+def measure(network: Network, watch: Watch, samples: SampleSet, loads: Mapping[str, Any], workers: int) -> Statistics:
+    """`loads` names the runtime and its plugins. Raises EngineError where the GPU cannot do it."""
     given = [each.name for each in network.graph.inputs]
     wanted = [name for name in (*watch.peaks, *watch.histograms) if name not in given]
     graph = network.graph.with_(outputs=[protos.loose_info(name, network.types[name]) for name in wanted]).pruned()
@@ -36,7 +36,7 @@ def measure(network: Network, watch: Watch, samples: SampleSet, runtime: str, wo
     with worker.scratch() as folder:
         for name, pieces in protos.to_files(graph, builder.MODEL).items():
             files.write_atomically(folder / name, pieces)
-        with worker.Job("reduction:measure", folder, runtime=runtime, batch=batch, **request) as job:
+        with worker.Job("reduction:measure", folder, batch=batch, **loads, **request) as job:
             _write_inputs(folder, samples, given, workers)
             with progress.task("Calibrating on the GPU"):
                 reply = job.result()

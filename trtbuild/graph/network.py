@@ -5,7 +5,6 @@ from functools import cached_property
 
 from onnx import NodeProto, ValueInfoProto
 
-from trtbuild.errors import InputError
 from trtbuild.graph import floats, plugins, protos, stock
 from trtbuild.graph.layers import Layer, find_layers, is_constant
 from trtbuild.graph.model import DQ, Graph, is_custom, reads
@@ -42,23 +41,28 @@ class Network:
         return [index for index, name in enumerate(node.input) if self.is_activation(name)]
 
     @cached_property
-    def unrunnable(self) -> set[str]:
-        """Plugins without a reference, and the nodes after them. They must only end the graph."""
-        blind = [
-            n for n in self.graph.nodes if is_custom(n) and not stock.reference_name(n.op_type, self.plugins[n.op_type])
-        ]
-        names = {node.name for node in blind}
-        for plugin in blind:
-            after = self.graph.downstream(plugin.output)
-            layer = next((node.name for node in after if node.name in self.layers), None)
+    def _without_reference(self) -> list[NodeProto]:
+        custom = filter(is_custom, self.graph.nodes)
+        return [node for node in custom if not stock.reference_name(node.op_type, self.plugins[node.op_type])]
+
+    @cached_property
+    def needing_gpu(self) -> dict[str, str]:
+        """The op types of plugins that have no reference and yet must be run, each with the reason."""
+        found: dict[str, str] = {}
+        for plugin in self._without_reference:
+            layer = next((node.name for node in self.graph.downstream(plugin.output) if node.name in self.layers), None)
             if layer or self.plugins[plugin.op_type].int8:
                 need = f"the layer {layer!r} comes after it" if layer else "its output scale must be measured"
-                raise InputError(
-                    f"The plugin node {plugin.name!r} has no reference, and {need}. Set plugins.{plugin.op_type}."
-                    "reference to `module:function`, a NumPy function that computes the op."
-                )
-            names.update(node.name for node in after)
-        return names
+                found.setdefault(plugin.op_type, f"The plugin node {plugin.name!r} has no reference, and {need}")
+        return found
+
+    @cached_property
+    def unrunnable(self) -> set[str]:
+        """The other plugins without a reference, which only end the graph, and the nodes after them."""
+        ending = [node for node in self._without_reference if node.op_type not in self.needing_gpu]
+        return {
+            node.name for node in (*ending, *self.graph.downstream(name for each in ending for name in each.output))
+        }
 
     @cached_property
     def selections(self) -> list[NodeProto]:
@@ -79,6 +83,11 @@ class Network:
     def chosen(self) -> list[str]:
         """The selections' outputs. To judge a build they are fixed to the float model's, which keeps all in order."""
         return [name for node in self.selections for name in node.output if name]
+
+    @cached_property
+    def after_selections(self) -> set[str]:
+        """The tensors whose order the least error may change."""
+        return {name for node in self.graph.downstream(self.chosen) for name in node.output}.union(self.chosen)
 
     @cached_property
     def judged(self) -> list[str]:

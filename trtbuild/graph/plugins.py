@@ -1,11 +1,11 @@
 """Custom ops: what a recipe declares about them, and how they run on a CPU."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from onnx import NodeProto, TensorProto, helper, numpy_helper
+from onnx import NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
 
 from trtbuild.errors import InputError
 from trtbuild.graph.model import Graph, all_nodes, attribute, edited, is_custom, subgraphs
@@ -84,3 +84,17 @@ def _plain(value: Any) -> Any:
     if isinstance(value, TensorProto):
         return numpy_helper.to_array(value)
     return value.decode(errors="surrogateescape") if isinstance(value, bytes) else value
+
+
+def alone(graph: Graph, name: str, values: Sequence[np.ndarray | None]) -> tuple[Graph, dict[str, np.ndarray]]:
+    """A graph of the one node `name`, which takes inputs of any size, and its feed for the node's input `values`."""
+    node = graph.by_name[name]
+    given = dict(zip(node.input, values, strict=True))
+    feed = {key: value for key, value in given.items() if value is not None and key not in graph.weights}
+    inputs = [
+        helper.make_tensor_value_info(key, helper.np_dtype_to_tensor_dtype(value.dtype), [None] * value.ndim)
+        for key, value in feed.items()
+    ]
+    outputs = [ValueInfoProto(name=key) for key in node.output]
+    hints = [each for each in graph.hints if each.name in node.output]
+    return graph.keeping([node], inputs=inputs, outputs=outputs, hints=hints), feed

@@ -4,6 +4,7 @@ import numpy as np
 from onnx import NodeProto, TensorProto, helper
 
 from trtbuild.graph import floats, names, protos
+from trtbuild.graph.layers import origin
 from trtbuild.graph.model import DQ, Derived, Graph, Q, attribute, edited, is_custom
 
 
@@ -13,6 +14,27 @@ def simulated(typed: Graph) -> Graph:
     ONNX Runtime left to itself computes FP16 in FP32, which hides overflow, and dequantizes weights on every run.
     """
     return floats.lifted(_with_float_plugins(_with_float_weights(typed)), rounding=True)
+
+
+def with_pairs_as_arithmetic(graph: Graph) -> Graph:
+    """A simulation for TensorRT to run: it would turn INT8 pairs into its integer kernels."""
+    namer, weights, nodes = names.Namer.of(graph), dict(graph.weights), []
+    limits = [namer("int8 least"), namer("int8 most")]
+    weights |= dict(zip(limits, (np.array(-128, np.float32), np.array(127, np.float32)), strict=True))
+    for node in graph.nodes:
+        zero = weights.get([*node.input, "", ""][2]) if node.op_type in (Q, DQ) else None
+        if zero is None or zero.dtype != np.int8 or zero.size > 1 or origin(graph, node.input[0], (Q,)) in weights:
+            nodes.append(node)
+        elif node.op_type == DQ:
+            nodes.append(helper.make_node("Mul", node.input[:2], node.output, node.name))
+        else:
+            steps, rounded = namer(f"{node.name}/steps"), namer(f"{node.name}/rounded")
+            nodes += [
+                helper.make_node("Div", node.input[:2], [steps], steps),
+                helper.make_node("Round", [steps], [rounded], rounded),
+                helper.make_node("Clip", [rounded, *limits], node.output, node.name),
+            ]
+    return graph.with_(weights=weights).keeping(nodes)
 
 
 def float_twin(typed: Graph) -> Graph:

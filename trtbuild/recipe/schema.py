@@ -156,7 +156,9 @@ class Calibration(Section):
     table_header: str = about(
         "The first line of the table that is written.", "TRT-8601-EntropyCalibration2", pattern=r"^[\w.-]+$"
     )
-    device: Annotated[Literal["auto", "cpu", "gpu"], AnyCase] = about("Where the statistics pass runs.", "auto")
+    device: Annotated[Literal["auto", "cpu", "gpu"], AnyCase] = about(
+        "Where passes over samples run. `auto`: on a GPU from 512 samples.", "auto"
+    )
 
 
 class Algorithm(Section):

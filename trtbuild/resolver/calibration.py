@@ -17,9 +17,6 @@ from trtbuild.resolver.values import Layout, Scales
 if TYPE_CHECKING:
     from trtbuild.planning.overrides import Pins
 
-# Given what the pass reads, the statistics stage on a GPU; or None if the CPU must do it.
-Calibrator = Callable[[Any], Stage[Statistics] | None]
-
 
 class LayoutStage:
     """Resolves the overrides and the table against the graph. It needs no data, so their faults show at once."""
@@ -95,10 +92,9 @@ class LayoutStage:
 
 
 class CalibrationStages:
-    def __init__(self, layout: LayoutStage, data: Data, calibrator: Calibrator | None) -> None:
+    def __init__(self, layout: LayoutStage, data: Data) -> None:
         self.model, self.layout, self.data = layout.model, layout, data
         self.context, self.recipe = self.model.context, self.model.recipe
-        self.calibrator = calibrator
 
     @cached_property
     def _pass_identity(self) -> Any:
@@ -135,8 +131,16 @@ class CalibrationStages:
             return statistics.merge(watch, each.values(samples, "Calibrating"))
 
         reads = [self._pass_identity, samples.identity]
-        on_gpu = self.calibrator(reads) if self.calibrator else None
-        return on_gpu or Stage(self.context, "statistics", Statistics, reads, compute)
+        if (gpu := self.model.gpu).takes(samples):
+            reads.append(gpu.identity)
+            return Stage(
+                self.context,
+                "statistics",
+                Statistics,
+                reads,
+                lambda: gpu.statistics(self.model.network, watch, samples),
+            )
+        return Stage(self.context, "statistics", Statistics, reads, compute)
 
     @cached_property
     def tuning(self) -> Stage[Tuning] | None:
@@ -158,6 +162,7 @@ class CalibrationStages:
                 fixed,
                 model.references,
                 self.context.workers,
+                model.gpu.statistics if model.gpu.takes(samples) else None,
             )
 
         return Stage(self.context, "tuning", Tuning, [measured.key, layout.int8_layers, layout.fixed], compute)

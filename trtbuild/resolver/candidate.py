@@ -41,7 +41,10 @@ class Candidate:
 
     @cached_property
     def planned(self) -> Stage[Planned]:
-        search = [self.effort, self.recipe.validation.min_sqnr, self.checker.reference.key] if self.searches else None
+        search = self.searches and [
+            [self.effort, self.recipe.validation.min_sqnr],
+            [self.checker.reference.key, self.model.gpu.takes(self.checker.search_samples)],
+        ]
         fields = {op: plugin.scale_fields for op, plugin in self.model.plugins.items()}
         shapes = None if self.calibration.statistics else self.recipe.inputs
         return Stage(

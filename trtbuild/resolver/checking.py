@@ -8,11 +8,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from trtbuild.accuracy import gate
-from trtbuild.accuracy.comparison import Comparison
+from trtbuild.accuracy.comparison import Comparison, batch_of
 from trtbuild.accuracy.gate import Verdict
 from trtbuild.data import shapes
 from trtbuild.data.samples import Data, Sample, SampleSet
 from trtbuild.errors import InputError
+from trtbuild.resolver.gpu import PassFailed, Run
 from trtbuild.resolver.model import ModelStages
 from trtbuild.resolver.stage import PerSample, Stage, versions
 from trtbuild.usercode import CALLABLE
@@ -20,9 +21,9 @@ from trtbuild.usercode import CALLABLE
 if TYPE_CHECKING:
     from trtbuild.accuracy.judge import Judge, Outputs
     from trtbuild.accuracy.metrics import Metric
-    from trtbuild.graph.executor import Executor
     from trtbuild.graph.model import Graph
 
+_WITNESSED_SAMPLES, _WITNESSED_DB = 4, 35.0  # The GPU multiplies in TF32.
 _SEARCH_SAMPLES = 32
 _SEARCH_VALUES = 4096  # Where outputs are tiny, more samples make up for that.
 
@@ -31,19 +32,37 @@ class Checker:
     def __init__(self, model: ModelStages, data: Data) -> None:
         self.model, self.data, self.context, self.recipe = model, data, model.context, model.recipe
 
-    def source_executor(self) -> "Executor":
+    def cpu_runner(self, graph: "Graph") -> Run:
         from trtbuild.graph.executor import Executor
 
-        return Executor(self.model.network.whole(self.model.source()), self.model.references)
+        return Executor(graph, self.model.references).run
+
+    def source(self) -> "Graph":
+        return self.model.network.whole(self.model.source())
 
     @cached_property
     def reference(self) -> "PerSample[Outputs]":
-        def prepare() -> Callable[[Sample], "Outputs"]:
-            executor = self.source_executor()
-            return lambda sample: _sound(executor.run(sample.load()), sample)
+        gpu, validation = self.model.gpu, self.data.validation
+        on_gpu = gpu.takes(validation)
 
-        reads = [self.model.source_identity, self.model.running_identity]
+        def prepare() -> Callable[[Sample], "Outputs"]:
+            run = self.cpu_runner(source := self.source())
+            if on_gpu:
+                run, on_cpu = gpu.runner(source), run
+                self._require_alike(on_cpu, run)
+            return lambda sample: _sound(run(sample.load()), sample)
+
+        reads = [self.model.source_identity, self.model.running_identity, on_gpu and gpu.identity]
         return PerSample(self.context, "reference", dict[str, np.ndarray], reads, prepare)
+
+    def _require_alike(self, on_cpu: Run, on_gpu: Run) -> None:
+        """TensorRT must not be the only witness for what the source model computes."""
+        comparison, unordered = Comparison(), self.model.network.after_selections
+        for feed in (sample.load() for sample in self.data.validation.samples[:_WITNESSED_SAMPLES]):
+            got = {name: values for name, values in on_gpu(feed).items() if name not in unordered}
+            comparison.add(on_cpu(feed), got, batch_of(feed))
+        if faults := gate.judge(comparison, _WITNESSED_DB).faults:
+            raise PassFailed(f"its float model differs from the CPU's ({faults[0].partition(', and needs')[0]})")
 
     @cached_property
     def search_samples(self) -> SampleSet:
@@ -71,6 +90,7 @@ class Checker:
             samples,
             partial(self.reference.get, samples),
             self.context.workers,
+            self.model.gpu.runner if self.model.gpu.takes(samples) else self.cpu_runner,
         )
 
     def check_scale(self) -> None:

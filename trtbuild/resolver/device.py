@@ -1,9 +1,8 @@
-"""The stages that need a GPU: calibration on it, and the check and timing of the engine."""
+"""The stages that run the finished engine: its check and its timing."""
 
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property, partial
-from typing import Any
 
 import numpy as np
 
@@ -12,12 +11,11 @@ from trtbuild.accuracy import engine_check
 from trtbuild.accuracy.comparison import decibels
 from trtbuild.accuracy.diagnosis import Diagnosis, PartError
 from trtbuild.accuracy.engine_check import Case, Pair, Runner
-from trtbuild.calibration.statistics import Statistics
 from trtbuild.data.samples import Sample
 from trtbuild.errors import EngineError
 from trtbuild.interface import Feed
 from trtbuild.manifest import Latency
-from trtbuild.recipe.schema import QUANTIZED, Target
+from trtbuild.recipe.schema import QUANTIZED
 from trtbuild.resolver.candidate import Candidate
 from trtbuild.resolver.checking import Checker
 from trtbuild.resolver.engine import EngineBuilder
@@ -25,42 +23,11 @@ from trtbuild.resolver.stage import Stage
 from trtbuild.resolver.values import Built, File, Files, Verified
 from trtbuild.runtime import exchange, host
 
-# An engine takes seconds to get ready, in which the CPU does a few hundred samples.
-LEAST_SAMPLES_FOR_GPU = 512
-
 
 class Device:
     def __init__(self, engines: EngineBuilder, checker: Checker) -> None:
         self.engines, self.checker, self.data = engines, checker, checker.data
         self.model, self.context, self.recipe = engines.model, engines.context, engines.recipe
-        self.notes: list[str] = []
-        self.calibrated_on = "cpu" if self.data.calibration else None
-
-    def calibrator(self, reads: Any) -> Stage[Statistics] | None:
-        """The statistics stage on the GPU, already run; or None where the CPU is to do it."""
-        wanted, gpu, samples = self.recipe.calibration.device, host.gpu(), self.data.calibration
-        if wanted == "cpu" or (wanted == "auto" and (gpu is None or len(samples) < LEAST_SAMPLES_FOR_GPU)):
-            return None
-        try:
-            tools = host.toolchain(Target(runtime=self.recipe.target.runtime), False, self.context.store)
-            if tools.cannot_run or gpu is None or self.model.plugins:
-                raise EngineError(tools.cannot_run or "the graph holds plugins")
-
-            def compute() -> Statistics:
-                from trtbuild.calibration.gpu import measure
-
-                return measure(
-                    self.model.network, self.engines.layout.stage.value.watch, samples, tools.name, self.context.workers
-                )
-
-            stage = Stage(self.context, "statistics", Statistics, [reads, gpu.name, tools.name, tools.version], compute)
-            if not self.context.store.has(stage.name, stage.key):
-                _ = stage.value
-        except EngineError as error:
-            self.notes.append(f"Calibrated on the CPU, because the GPU could not be used: {str(error).rstrip('.')}.")
-            return None
-        self.calibrated_on = f"{gpu.name}, {tools.name} {tools.version}"
-        return stage
 
     def why_unverified(self) -> str:
         return self.engines.toolchain.cannot_run or "there is nothing to compare its outputs with"
@@ -92,7 +59,7 @@ class Device:
 
     @cached_property
     def _source(self) -> Callable[[Feed], Feed]:
-        return self.checker.source_executor().run
+        return self.checker.cpu_runner(self.checker.source())
 
     def verify(self, candidate: Candidate, built: Built) -> Verified | None:
         if self.engines.toolchain.cannot_run or not self.data.validation:

@@ -9,10 +9,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from trtbuild import files, progress
-from trtbuild.errors import InputError
+from trtbuild.errors import InputError, raise_all
 from trtbuild.graph import stock
 from trtbuild.interface import Interface
 from trtbuild.recipe.schema import Plugin
+from trtbuild.resolver.gpu import Gpu
 from trtbuild.resolver.stage import Context, Stage, versions
 from trtbuild.resolver.values import File, Files, StoredGraph, Traits
 from trtbuild.runtime.worker import scratch
@@ -29,8 +30,8 @@ _EXPORTED = "model.onnx"
 
 
 class ModelStages:
-    def __init__(self, context: Context) -> None:
-        self.context, self.recipe = context, context.recipe
+    def __init__(self, context: Context, gpu: Gpu) -> None:
+        self.context, self.recipe, self.gpu = context, context.recipe, gpu
         self._parsed: ModelFile | None = None  # Handed from `interface` to `prepared`, so a cold build parses once.
 
     @cached_property
@@ -120,10 +121,30 @@ class ModelStages:
         return {name: self.context.code.digests(name, f"plugins.{op}.reference") for op, name in named if name}
 
     @cached_property
+    def needing_gpu(self) -> dict[str, str]:
+        has_references = all(stock.reference_name(op, plugin) for op, plugin in self.plugins.items())
+        return {} if has_references else self.network.needing_gpu
+
+    def require_runnable(self) -> None:
+        if self.needing_gpu and (obstacle := self.gpu.obstacle):
+            raise_all(
+                [
+                    f"{fault}. Set plugins.{op}.reference to `module:function`, a NumPy function that computes the "
+                    f"op. A GPU could run the plugin itself, but {obstacle.rstrip('.')}."
+                    for op, fault in self.needing_gpu.items()
+                ]
+            )
+
+    @cached_property
     def running_identity(self) -> Any:
         """What decides, beside the graph, the values that it computes on the CPU."""
         declared = {op: plugin.model_dump(include={"reference", "selects"}) for op, plugin in self.plugins.items()}
-        return [declared, self.reference_digests, versions("onnxruntime", "numpy")]
+        return [
+            declared,
+            self.reference_digests,
+            versions("onnxruntime", "numpy"),
+            self.needing_gpu and self.gpu.identity,
+        ]
 
     @cached_property
     def references(self) -> dict[str, "Reference"]:
@@ -133,7 +154,7 @@ class ModelStages:
             op: as_reference(self.context.code.function(name, f"plugins.{op}.reference"), plugin)
             for op, plugin in self.plugins.items()
             if (name := stock.reference_name(op, plugin))
-        }
+        } | {op: self.gpu.plugin_reference(self.network.graph) for op in self.needing_gpu}
 
     @cached_property
     def source_identity(self) -> Any:
@@ -182,9 +203,8 @@ class ModelStages:
             from trtbuild.graph.model import is_custom
             from trtbuild.graph.plugins import identity_of
 
-            graph, chosen = self.network.graph, self.network.chosen
+            graph, reordered = self.network.graph, self.network.after_selections
             kinds = {(node.op_type, *identity_of(node)) for node in graph.nodes if is_custom(node)}
-            reordered = {name for node in graph.downstream(chosen) for name in node.output}.union(chosen)
             return Traits(
                 [list(kind) for kind in sorted(kinds)], [name for name in graph.output_names if name in reordered]
             )

@@ -19,6 +19,7 @@ from trtbuild.resolver.checking import Checker
 from trtbuild.resolver.device import Device
 from trtbuild.resolver.engine import EngineBuilder
 from trtbuild.resolver.folder import OutputFolder
+from trtbuild.resolver.gpu import Gpu, PassFailed
 from trtbuild.resolver.model import ModelStages
 from trtbuild.resolver.result import BuildResult
 from trtbuild.resolver.stage import Context
@@ -47,7 +48,8 @@ class Resolver:
     def __init__(self, recipe: Recipe, recipe_file: Path | None = None) -> None:
         self.recipe, self.recipe_file = recipe, recipe_file
         self.context = Context(recipe)
-        self.model = ModelStages(self.context)
+        self.gpu = Gpu(self.context, lambda: self.engines.plugin_requests(), lambda: self.engines.library_digests)
+        self.model = ModelStages(self.context, self.gpu)
         self.layout = LayoutStage(self.model)
         self.engines = EngineBuilder(self.layout)
 
@@ -66,7 +68,14 @@ class Resolver:
 
     @cached_property
     def calibration(self) -> CalibrationStages:
-        return CalibrationStages(self.layout, self.data, self.device.calibrator)
+        return CalibrationStages(self.layout, self.data)
+
+    @cached_property
+    def calibrated_on(self) -> str | None:
+        if self.gpu.takes(self.data.calibration):
+            return self.gpu.name
+        plugins = f", with plugins on {self.gpu.name}" if self.model.needing_gpu else ""
+        return f"cpu{plugins}" if self.data.calibration else None
 
     @cached_property
     def folder(self) -> OutputFolder:
@@ -82,6 +91,7 @@ class Resolver:
         data_faults = preflight.data_faults(recipe, interface.carries_qdq) if needs_data else []
         raise_all(preflight.model_faults(recipe, interface) + data_faults)
         if needs_data:
+            self.model.require_runnable()
             _ = self.data, self.layout.stage.value
         _ = self.model.reference_digests, self.engines.library_digests, recipe.target.engine and self.engines.toolchain
         if needs_data and recipe.recovery.objective == "latency":
@@ -113,6 +123,15 @@ class Resolver:
         return self.publish(self.settle())
 
     def settle(self) -> Outcome:
+        try:
+            return self._settle()
+        except PassFailed as error:
+            self.gpu.give_up(error)
+            for keyed_by_device in ("checker", "device", "calibration"):
+                vars(self).pop(keyed_by_device, None)
+            return self._settle()
+
+    def _settle(self) -> Outcome:
         """Try candidates until one passes the gate and TensorRT builds it."""
         self.checker.check_data()
         effort, floated = 0, dict[str, str]()
@@ -221,7 +240,7 @@ class Resolver:
         runtime = Runtime("onnx", str(store.version_of("onnx")))
         if self.recipe.target.engine:
             runtime = Runtime(self.engines.toolchain.name, self.engines.toolchain.version, self.engines.toolchain.gpus)
-        notes = [*self.data.notes, *written.notes, *candidate.verdict.notes, *self.device.notes]
+        notes = [*self.data.notes, *written.notes, *candidate.verdict.notes, *self.gpu.notes]
         if (
             outcome.built
             and not verified
@@ -252,7 +271,7 @@ class Resolver:
             plugins=self.engines.plugins,
             unordered_outputs=self.model.traits.unordered_outputs,
             min_sqnr=self.recipe.validation.min_sqnr,
-            calibration_device=self.device.calibrated_on,
+            calibration_device=self.calibrated_on,
             notes=notes,
         )
 

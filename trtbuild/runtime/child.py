@@ -6,19 +6,34 @@ import os
 import sys
 import threading
 import traceback
+from collections.abc import Iterator
 from pathlib import Path
 
 from trtbuild.errors import InputError, TrtbuildError
 from trtbuild.runtime.worker import Refusal
 
+_asked = threading.Semaphore(0)
+_answers: list[int] = []  # The pipe to the parent.
 
-def _leave_with_parent() -> None:
-    os.read(0, 1)
+
+def _listen() -> None:
+    """Each byte is a request, and the end of them is the end of the parent."""
+    while os.read(0, 1):
+        _asked.release()
     os._exit(1)
 
 
+def requests() -> Iterator[None]:
+    """One turn for each `Job.ask`, which returns when that turn is over."""
+    while _asked.acquire():
+        yield
+        os.write(_answers[0], b".")
+
+
 def main() -> None:
-    threading.Thread(target=_leave_with_parent, daemon=True).start()
+    _answers.append(os.dup(1))
+    os.dup2(2, 1)
+    threading.Thread(target=_listen, daemon=True).start()
     folder = Path(sys.argv[1])
     request = json.loads((folder / "request.json").read_text())
     module, _, name = request["target"].partition(":")

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -21,6 +21,8 @@ _COPIERS = 4
 def measure(
     folder: Path,
     runtime: str,
+    plugins: Sequence[Mapping[str, Any]],
+    python_path: Sequence[str],
     shapes: Mapping[str, list[int]],
     batch: int,
     peaks: list[str],
@@ -31,6 +33,7 @@ def measure(
     `shapes` are those of one call. With `batch` above 1, that many calls are joined on their first axis.
     """
     backend = Backend(runtime)
+    backend.load_plugins(plugins, python_path)
     joined = {name: [shape[0] * batch, *shape[1:]] if batch > 1 else shape for name, shape in shapes.items()}
     profile = {name: (shape, joined[name], joined[name]) for name, shape in shapes.items()}
     with ThreadPoolExecutor(1) as pool:

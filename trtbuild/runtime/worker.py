@@ -7,7 +7,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -34,7 +34,8 @@ class Job:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-c", start, str(folder)],
                 stdin=subprocess.PIPE,
-                stdout=output,
+                stdout=subprocess.PIPE,
+                bufsize=0,
                 stderr=output,
                 env=_environment(folder),
             )
@@ -45,6 +46,14 @@ class Job:
     def __exit__(self, *_: object) -> None:
         self._process.kill()
         self._process.communicate()
+
+    def ask(self) -> None:
+        """Have a job that serves `child.requests` take one turn."""
+        assert self._process.stdin and self._process.stdout
+        with suppress(BrokenPipeError):
+            self._process.stdin.write(b"?")
+        if not self._process.stdout.read(1):
+            self.result()
 
     def result(self) -> Any:
         code = self._process.wait()

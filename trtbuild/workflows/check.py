@@ -63,6 +63,7 @@ def _check(resolver: Resolver, found: Findings) -> None:
     )
     found.passes(resolver.check_folder)
     if model.interface.custom_ops.keys() <= recipe.plugins.keys():
+        found.passes(model.require_runnable)
         found.passes(lambda: (resolver.layout.pins, resolver.layout.stage.value))
     if code.keys().isdisjoint(sources) and found.passes(lambda: resolver.data):
         found.notes += resolver.data.notes

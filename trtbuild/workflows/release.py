@@ -201,7 +201,8 @@ def rebuild(resolver: Resolver, path: Path) -> BuildResult:
         "Undo the change, or release again without --locked.",
     )
     resolver.check(needs_data=False)
-    resolver.device.calibrated_on, resolver.engines.kept_timings = lock.calibration_device, lock.timing_cache
+    resolver.calibrated_on, resolver.engines.kept_timings = lock.calibration_device, lock.timing_cache
+    resolver.gpu.makes_passes = False
     candidate = _LockedCandidate(resolver.calibration, resolver.checker, 0, {})
     candidate.lock, candidate.lock_digest = lock, files.sha256_of_file(path)
     pinned = {name: digest for name, digest in lock.outputs.items() if name != manifest.ENGINE}
