@@ -77,6 +77,7 @@ def calibration() -> None:
         cost = trtbuild("build", RECIPE, *PEERS_WORK, f"calibration.device={device}")
         inner = re.findall(r"took ([\d.]+ s) on the GPU", (WORK / "last.log").read_text())
         row(f"trtbuild on {manifest()['calibration_device']}", cost, *(f"the pass alone {each}" for each in inner))
+        row("  seconds by stage", {name: each["seconds"] for name, each in manifest()["stages"].items()})
         scales[device] = table.read(WORK / "out/calibration.table").scales
     close = [abs(scale / scales["cpu"][name] - 1) <= 0.01 for name, scale in scales["auto"].items()]
     row("scales within 1% of the CPU's", f"{np.mean(close):.1%}")
@@ -99,8 +100,10 @@ def fp8() -> None:
 
 
 def peer() -> None:
-    for tool in ("ort-minmax", "ort-entropy"):
-        row(tool, timed(sys.executable, HERE / "peers.py", tool, MODEL, SAMPLES, WORK / "peer.onnx"))
+    ours = trtbuild("build", RECIPE, *PEERS_WORK)
+    row(f"trtbuild on {manifest()['calibration_device']}", ours)
+    theirs = timed(sys.executable, HERE / "peers.py", "ort-entropy", MODEL, SAMPLES, WORK / "peer.onnx")
+    row("ONNX Runtime, entropy", theirs, f"{theirs.seconds / ours.seconds:.1f}x trtbuild's time")
 
 
 class _InHalf(torch.nn.Module):

@@ -67,6 +67,12 @@ def test_a_device_that_fails_or_is_wrong_hands_the_build_to_the_cpu(project, dev
     assert record.calibration_device == "cpu" and said in "".join(record.notes) and project.worst_sqnr() > 28
 
 
+def test_a_device_that_is_wrong_about_the_quantized_graph_alone_is_not_believed(project, device):
+    device.faults.append(lambda values: values * np.float32(0.8 if "Round" in device[-1] else 1))
+    record = project.write().build("calibration.device=gpu").manifest
+    assert "Round" in device[-1] and record.calibration_device == "cpu" and record.int8_share == 1
+
+
 def test_a_plugin_without_a_reference_is_run_by_the_device(project, device, monkeypatch):
     with_reference = with_plugin(project).build("target=onnx", "output_dir=reference")
     words = ["target=onnx", "plugins.Squash.reference=null"]

@@ -40,6 +40,10 @@ class EngineError(TrtbuildError):
     exit_code = 5
 
 
+class PassFailed(EngineError):
+    """The GPU could not make a pass over the samples, which the CPU can."""
+
+
 def nearest(name: str, known: Iterable[str]) -> str:
     """A sentence offering the known names most like `name`, with a leading space, or nothing."""
     by_case = {candidate.lower(): candidate for candidate in known}

@@ -2,15 +2,17 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
 from trtbuild import parallel
-from trtbuild.accuracy import probe
+from trtbuild.accuracy import probe, witness
 from trtbuild.accuracy.comparison import Comparison, batch_of
 from trtbuild.accuracy.diagnosis import Diagnosis
 from trtbuild.data.samples import Sample, SampleSet
 from trtbuild.graph import weights
+from trtbuild.graph.executor import Executor
 from trtbuild.graph.model import Graph
 from trtbuild.graph.network import Network
 from trtbuild.graph.plugins import Reference
@@ -30,7 +32,7 @@ class Judge:
     samples: SampleSet
     truth: Truth  # The source model's outputs for one of `samples`.
     workers: int
-    runner: Callable[[Graph], Callable[[Feed], Outputs]]  # Runs a whole graph, on the CPU or the GPU.
+    on_gpu: Callable[[Graph], Callable[[Feed], Outputs]] | None = None  # Runs a whole graph there.
 
     def _guided_feed(self, sample: Sample, truth: Outputs) -> Feed:
         return {**sample.load(), **{name: truth[name] for name in self.network.chosen}}
@@ -38,14 +40,20 @@ class Judge:
     def outputs(self, typed: Graph, label: str, guided: bool = True) -> Iterator[tuple[Outputs, Outputs, int]]:
         """For each sample: the float model's outputs, those of `typed`, and the batch size."""
         view = self.network.guided if guided else self.network.whole
-        execute = self.runner(view(simulated(typed)))
+        graph = view(simulated(typed))
+        on_cpu = Executor(graph, self.references).run
 
-        def run(sample: Sample) -> tuple[Outputs, Outputs, int]:
+        def run(sample: Sample, execute: Callable[[Feed], Outputs] = on_cpu) -> tuple[Outputs, Outputs, int]:
             truth = self.truth(sample)
             feed = self._guided_feed(sample, truth) if guided else sample.load()
             return truth, execute(feed), batch_of(feed)
 
-        return parallel.ordered_map(run, self.samples.samples, self.workers, label)
+        if self.on_gpu is None or not guided:
+            return parallel.ordered_map(run, self.samples.samples, self.workers, label)
+        on_gpu, first = partial(run, execute=self.on_gpu(graph)), self.samples.samples[: witness.SAMPLES]
+        truths, seen, _ = zip(*parallel.ordered_map(run, first, self.workers), strict=True)
+        witness.require_alike(truths, seen, [on_gpu(sample)[1] for sample in first])
+        return parallel.ordered_map(on_gpu, self.samples.samples, self.workers, label)
 
     def compare(self, typed: Graph, label: str) -> Comparison:
         comparison = Comparison()

@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from trtbuild.accuracy import gate
-from trtbuild.accuracy.comparison import Comparison, batch_of
+from trtbuild.accuracy import gate, witness
+from trtbuild.accuracy.comparison import Comparison
 from trtbuild.accuracy.gate import Verdict
 from trtbuild.data import shapes
 from trtbuild.data.samples import Data, Sample, SampleSet
 from trtbuild.errors import InputError
-from trtbuild.resolver.gpu import PassFailed, Run
+from trtbuild.resolver.gpu import Run
 from trtbuild.resolver.model import ModelStages
 from trtbuild.resolver.stage import PerSample, Stage, versions
 from trtbuild.usercode import CALLABLE
@@ -23,7 +23,6 @@ if TYPE_CHECKING:
     from trtbuild.accuracy.metrics import Metric
     from trtbuild.graph.model import Graph
 
-_WITNESSED_SAMPLES, _WITNESSED_DB = 4, 35.0  # The GPU multiplies in TF32.
 _SEARCH_SAMPLES = 32
 _SEARCH_VALUES = 4096  # Where outputs are tiny, more samples make up for that.
 
@@ -48,21 +47,15 @@ class Checker:
         def prepare() -> Callable[[Sample], "Outputs"]:
             run = self.cpu_runner(source := self.source())
             if on_gpu:
-                run, on_cpu = gpu.runner(source), run
-                self._require_alike(on_cpu, run)
+                feeds = [sample.load() for sample in validation.samples[: witness.SAMPLES]]
+                truths, run = list(map(run, feeds)), gpu.runner(source)
+                unordered = self.model.network.after_selections
+                got = [{name: each[name] for name in each.keys() - unordered} for each in map(run, feeds)]
+                witness.require_alike(truths, truths, got)
             return lambda sample: _sound(run(sample.load()), sample)
 
         reads = [self.model.source_identity, self.model.running_identity, on_gpu and gpu.identity]
         return PerSample(self.context, "reference", dict[str, np.ndarray], reads, prepare)
-
-    def _require_alike(self, on_cpu: Run, on_gpu: Run) -> None:
-        """TensorRT must not be the only witness for what the source model computes."""
-        comparison, unordered = Comparison(), self.model.network.after_selections
-        for feed in (sample.load() for sample in self.data.validation.samples[:_WITNESSED_SAMPLES]):
-            got = {name: values for name, values in on_gpu(feed).items() if name not in unordered}
-            comparison.add(on_cpu(feed), got, batch_of(feed))
-        if faults := gate.judge(comparison, _WITNESSED_DB).faults:
-            raise PassFailed(f"its float model differs from the CPU's ({faults[0].partition(', and needs')[0]})")
 
     @cached_property
     def search_samples(self) -> SampleSet:
@@ -90,7 +83,7 @@ class Checker:
             samples,
             partial(self.reference.get, samples),
             self.context.workers,
-            self.model.gpu.runner if self.model.gpu.takes(samples) else self.cpu_runner,
+            self.model.gpu.runner if self.model.gpu.takes(samples) else None,
         )
 
     def check_scale(self) -> None:

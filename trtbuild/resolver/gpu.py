@@ -11,7 +11,7 @@ import numpy as np
 from trtbuild import manifest
 from trtbuild.calibration.statistics import Statistics, Watch
 from trtbuild.data.samples import SampleSet
-from trtbuild.errors import EngineError
+from trtbuild.errors import EngineError, PassFailed
 from trtbuild.interface import Feed
 from trtbuild.recipe.schema import Target
 from trtbuild.resolver.stage import Context
@@ -25,10 +25,6 @@ if TYPE_CHECKING:
 # An engine takes seconds to get ready, in which the CPU does a few hundred samples.
 LEAST_SAMPLES = 512
 Run = Callable[[Feed], dict[str, np.ndarray]]
-
-
-class PassFailed(EngineError):
-    """The GPU could not make a pass that the CPU can."""
 
 
 @contextmanager

@@ -8,7 +8,7 @@ from typing import NoReturn
 
 from trtbuild import manifest, store
 from trtbuild.data import samples
-from trtbuild.errors import AccuracyError, EngineError, InputError, listed, raise_all
+from trtbuild.errors import AccuracyError, EngineError, InputError, PassFailed, listed, raise_all
 from trtbuild.manifest import Manifest, Runtime
 from trtbuild.recipe import paths, yamlfile
 from trtbuild.recipe.schema import LOCAL_KEYS, QUANTIZED, Recipe
@@ -19,7 +19,7 @@ from trtbuild.resolver.checking import Checker
 from trtbuild.resolver.device import Device
 from trtbuild.resolver.engine import EngineBuilder
 from trtbuild.resolver.folder import OutputFolder
-from trtbuild.resolver.gpu import Gpu, PassFailed
+from trtbuild.resolver.gpu import Gpu
 from trtbuild.resolver.model import ModelStages
 from trtbuild.resolver.result import BuildResult
 from trtbuild.resolver.stage import Context
