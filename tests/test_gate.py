@@ -45,6 +45,12 @@ def test_channels_that_are_all_but_zero_or_rarely_fire_fail_nothing():
     assert not faults(np.maximum(before, 0), np.maximum(before + 0.1 * normal(32, 10, 64, seed=1), 0))
 
 
+def test_positions_that_hardly_vary_as_in_padding_fail_nothing():
+    truth = normal(1, 300, 16) + normal(32, 300, 16) * np.where(np.arange(300) < 200, 1, 0.01)[:, None]
+    assert not faults(truth, truth + 0.02 * normal(32, 300, 16, seed=1))
+    assert "of axis 1" in faults(truth, np.where(np.arange(300)[:, None] < 298, truth, 0))
+
+
 def test_a_constant_output_fails_however_close_it_is():
     truth = 1000 + normal(32, 10)
     assert "no longer varies" in faults(truth, np.broadcast_to(truth.mean(axis=0), truth.shape))

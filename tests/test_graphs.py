@@ -76,6 +76,13 @@ def test_dead_channels_get_positive_scales(project):
     assert project.worst_sqnr() > 28
 
 
+def test_subnormal_weights_become_zero(project):
+    decayed = weight(16, 16, 3, 3)
+    decayed[3] = 1e-40
+    project.write(convnet(wa=decayed)).build("precision.default=fp32")
+    np.testing.assert_array_equal(constants(project.built)["wa"], np.where(decayed == np.float32(1e-40), 0, decayed))
+
+
 def test_integer_boolean_and_constant_inputs_are_all_fed(project):
     signature = "(int64[1,6] ids, bool[1,6,1] keep, float[1,3] im_info) => (float[1,6,32] y)"
     body = "e = Gather(table, ids)  k = Where(keep, e, zero)  m = MatMul(k, w)  s = Gather<axis=1>(im_info, two)  y = Div(m, s)"

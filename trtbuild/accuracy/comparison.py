@@ -14,6 +14,7 @@ from trtbuild.accuracy.classes import ClassScores
 
 _MOST_CHANNELS = 1 << 16
 _GROUP_RATIO = 8  # Channels whose spreads are further apart than this are judged apart.
+_STILL_POSITION = 0.1  # Of the spread among a position's own values: the least that counts as its signal.
 _NEGLIGIBLE = 1e-10  # Of the strongest channel's signal.
 CEILING_DB = 150.0
 
@@ -167,10 +168,11 @@ class OutputComparison:
         """Each channel's mean signal and mean noise."""
         sums, variation = self.sums[axis], self.spreads[0].variation()
         power = sums.squares / sums.count
-        if variation is None:
-            signal = np.maximum(power - (sums.values / sums.count) ** 2, 0)
-        else:
-            signal = _per_channel(variation, axis) / sums.count
+        signal = np.maximum(power - (sums.values / sums.count) ** 2, 0)
+        if variation is not None:
+            # The longer of two axes counts positions. One that hardly varies, as in padding, is in no other unit.
+            is_positions = len(self.sums) > 2 and axis == max(self.sums, key=lambda each: len(self.sums[each].values))
+            signal = np.maximum(_per_channel(variation, axis) / sums.count, _STILL_POSITION * signal * is_positions)
         # What does not vary in the float model either must only keep its value.
         signal = np.where(signal <= 1e-12 * power, power, signal)
         # Trained models have channels that are all but zero, such as 1e-9 beside 1. Those need only stay small.

@@ -21,6 +21,7 @@ from trtbuild.graph.writer import typed_graph
 from trtbuild.interface import Feed
 from trtbuild.plan import Plan
 
+_PROBED_VALUES = 1 << 21  # Of outputs: with that many, more samples tell no more about a layer's noise.
 Outputs = dict[str, np.ndarray]
 Truth = Callable[[Sample], Outputs]
 
@@ -76,7 +77,8 @@ class Judge:
         rounded = network.guided(simulated(typed_graph(network.graph, plan)))
         units = [node.name for node in exact.nodes if node.name in network.layers or plan.layers[node.name].quantized]
         starts = probe.part_starts(units)
-        count = min(max(round(passes * 2 / max(len(starts), 1)), 2), 32)
+        values = sum(each.size for each in self.truth(self.samples.samples[0]).values())
+        count = max(min(round(passes * 2 / max(len(starts), 1)), _PROBED_VALUES // max(values, 1) + 1, 32), 2)
         feeds = [self._guided_feed(sample, self.truth(sample)) for sample in self.samples.samples[:count]]
         groups = {name: list(output.groups()) for name, output in comparison.outputs.items()}
         return probe.probe(exact, rounded, set(starts), feeds, groups, self.references, self.workers)

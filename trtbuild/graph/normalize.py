@@ -20,13 +20,23 @@ from trtbuild.graph.model import DQ, Graph, Q, Weight, is_custom, reads, subgrap
 from trtbuild.recipe.schema import Plugin
 
 _LARGEST_GENERATED = 1 << 22  # Elements. Past this, a node such as Expand is smaller than its result.
+_VANISHED = 1e-30
 _GENERATORS = ("ConstantOfShape", "Expand", "Range", "Tile")
 _RANDOM = ("Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike")
 
 
 def runnable(graph: Graph, declared: Mapping[str, Plugin]) -> Graph:
     """The source model with no more changed than it takes to run it. Builds are compared with this."""
-    return floats.lifted(plugins.declare(_sorted(graph).pruned(), declared))
+    graph = floats.lifted(plugins.declare(_sorted(graph).pruned(), declared))
+    return graph.with_(weights={name: _flushed(weight) for name, weight in graph.weights.items()})
+
+
+def _flushed(weight: Weight) -> Weight:
+    """Weight decay leaves values next to 0 whose products are subnormal, and those slow a CPU tenfold."""
+    if not isinstance(weight, np.ndarray) or weight.dtype != np.float32 or weight.size < 16:
+        return weight
+    some = np.abs(weight.reshape(-1)[:: weight.size >> 14 | 1])
+    return weight * (np.abs(weight) >= _VANISHED) if ((some > 0) & (some < _VANISHED)).any() else weight
 
 
 def normal_form(source: Graph, opset: int) -> Graph:

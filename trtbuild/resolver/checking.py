@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from trtbuild.graph.model import Graph
 
 _SEARCH_SAMPLES = 32
-_SEARCH_VALUES = 4096  # Where outputs are tiny, more samples make up for that.
+_FEW_VALUES, _ENOUGH_VALUES = 4096, 10_000_000  # Of outputs. Tiny ones need more samples, and large ones fewer.
 
 
 class Checker:
@@ -64,9 +64,9 @@ class Checker:
             np.prod([dim if isinstance(dim, int) else 64 for dim in (port.shape or [])[1:]])
             for port in self.model.interface.outputs
         ]
-        return self.data.calibration.first(
-            _SEARCH_SAMPLES if sum(sizes) * _SEARCH_SAMPLES >= _SEARCH_VALUES else 3 * _SEARCH_SAMPLES
-        )
+        values = max(int(sum(sizes)), 1)
+        count = 3 * _SEARCH_SAMPLES if values * _SEARCH_SAMPLES < _FEW_VALUES else _SEARCH_SAMPLES
+        return self.data.calibration.first(min(count, max(_ENOUGH_VALUES // values, _SEARCH_SAMPLES // 2)))
 
     def judge(self, samples: SampleSet) -> "Judge":
         from trtbuild.accuracy.judge import Judge
