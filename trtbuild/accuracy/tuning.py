@@ -2,7 +2,7 @@
 
 import zlib
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from onnx import helper
@@ -89,6 +89,7 @@ def tune(
         )
         after.histograms.update({tensor + _MULTIPLIED: after.histograms.pop(name) for name, tensor in names.items()})
     multiplied = {name: after.histograms.pop(name + _MULTIPLIED) for name in smoothed.multipliers}
+    after = replace(after, peaks={name: after.peaks[name] for name in (*watch.peaks, *watch.histograms)})
 
     def tune_layer(layer: Layer) -> tuple[Tuned, np.ndarray]:
         multiplier = smoothed.multipliers.get(layer.activation)

@@ -1,0 +1,6 @@
+model: {path: source.onnx}
+calibration: {data: data.npz}
+precision:
+  overrides:
+    - {op: Softplus, precision: fp32}
+target: onnx
