@@ -6,4 +6,4 @@ tokenizer:
   length: 64
 calibration:
   data: ${oc.env:DATA}/sst2/calibration.tsv
-  samples: 128
+  samples: 64

@@ -4,3 +4,5 @@ model:
 inputs:
   image:
     image: {crop_fraction: 0.875}
+calibration:
+  samples: 32

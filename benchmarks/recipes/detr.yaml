@@ -5,4 +5,4 @@ inputs:
     image: {preset: torchvision, resize: stretch}
 calibration:
   data: ${oc.env:DATA}/coco/calibration
-  samples: 64
+  samples: 32

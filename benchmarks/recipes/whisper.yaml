@@ -2,4 +2,4 @@ model:
   path: ${oc.env:MODELS}/whisper.onnx
 calibration:
   data: ${oc.env:MODELS}/speech_calibration.npy
-  samples: 32
+  samples: 16

@@ -46,9 +46,11 @@ def json_schema() -> dict[str, Any]:
     return {"$schema": "https://json-schema.org/draft/2020-12/schema", **schema, "title": "trtbuild recipe"}
 
 
-def key_table() -> str:
+def page() -> str:
     """Every key as a row of a Markdown table."""
-    return "\n".join(["| key | default | meaning |", "|---|---|---|", *_rows(Recipe, "")]) + "\n"
+    introduction = "Generated from the schema by `scripts/write-reference`. [Recipes](recipes.md) says how they compose."
+    header = ["# Recipe reference", "", introduction, "", "| key | default | meaning |", "|---|---|---|"]
+    return "\n".join([*header, *_rows(Recipe, ""), ""])
 
 
 def _rows(kind: type[BaseModel], prefix: str) -> Iterator[str]:
