@@ -40,7 +40,7 @@ def write_chain(layers: int, width: int, rows: int, external: bool = False) -> N
 
 
 def large() -> None:
-    write_chain(36, 4096, 16, external=True)
+    write_chain(33, 4096, 4, external=True)
     size = RECIPE.with_name("net.data").stat().st_size / 1e9
     for precision in ("int8", "fp16"):
         cost = trtbuild("build", RECIPE, f"precision.default={precision}")

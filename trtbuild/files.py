@@ -1,8 +1,10 @@
 """Reading, hashing and atomically writing files."""
 
 import hashlib
+import mmap
 import os
 import secrets
+import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,6 +15,8 @@ from trtbuild.errors import InputError
 HUB = "hf://"
 PARTIAL = ".trtbuild-partial"
 
+_LARGE_MAP_BYTES = 1 << 29
+_large_maps: weakref.WeakSet[mmap.mmap] = weakref.WeakSet()
 Buffers = Iterable[Any]  # Objects with the buffer protocol, to be joined.
 
 
@@ -26,6 +30,20 @@ def sha256_of(pieces: Buffers) -> str:
     for piece in pieces:
         digest.update(piece)
     return digest.hexdigest()
+
+
+def mapped(path: Path) -> mmap.mmap:
+    with path.open("rb") as stream:
+        view = mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ)
+    if len(view) > _LARGE_MAP_BYTES and hasattr(mmap, "MADV_DONTNEED"):
+        _large_maps.add(view)
+    return view
+
+
+def release_mapped() -> None:
+    """Take the pages of large mapped files out of this process's memory. Reading them brings them back."""
+    for view in _large_maps:
+        view.madvise(mmap.MADV_DONTNEED)
 
 
 def read_text(path: Path) -> str:

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import mmap
 import os
 import re
 import time
@@ -85,6 +84,7 @@ class Store:
             log.warning(f"The cached {stage} stage was damaged, and is being rebuilt.")
             path.unlink(missing_ok=True)
             return None
+        files.release_mapped()
         with suppress(OSError):  # The time stamp only guides `trim`; another user may own the file.
             os.utime(path)
         return value
@@ -144,7 +144,4 @@ class Store:
 
 
 def _contents(path: Path) -> Any:
-    with path.open("rb") as stream:
-        if os.fstat(stream.fileno()).st_size < _MAP_FROM_BYTES:
-            return stream.read()
-        return mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ)
+    return path.read_bytes() if path.stat().st_size < _MAP_FROM_BYTES else files.mapped(path)

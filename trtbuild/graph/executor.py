@@ -10,6 +10,7 @@ import numpy as np
 import onnxruntime as ort
 from onnx import NodeProto, ValueInfoProto, helper
 
+from trtbuild import files
 from trtbuild.errors import InputError
 from trtbuild.graph import protos
 from trtbuild.graph.model import Graph, is_custom, reads
@@ -69,6 +70,7 @@ class Session:
             self._session = ort.InferenceSession(
                 model.SerializeToString(), options, ["CPUExecutionProvider"], disabled_optimizers=_UNSOUND
             )
+        files.release_mapped()  # The session has its own copy.
         self._inputs = [each.name for each in graph.inputs]
         self._outputs = graph.output_names
 

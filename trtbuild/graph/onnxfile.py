@@ -11,6 +11,7 @@ import onnx.inliner
 from google.protobuf.message import DecodeError
 from onnx import AttributeProto, ModelProto, NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
 
+from trtbuild import files
 from trtbuild.errors import InputError
 from trtbuild.graph import names, protos
 from trtbuild.graph.model import DQ, Graph, Weight, all_nodes, is_custom, subgraphs
@@ -165,8 +166,7 @@ class _ExternalData:
             file = self.model.parent / location
             if not file.is_file():
                 raise InputError(f"{self.model} keeps weights in {file}, which is missing. Copy it beside the model.")
-            with file.open("rb") as stream:
-                self.maps[location] = mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ)
+            self.maps[location] = files.mapped(file)
         return self.maps[location]
 
 

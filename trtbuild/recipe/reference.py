@@ -48,7 +48,9 @@ def json_schema() -> dict[str, Any]:
 
 def page() -> str:
     """Every key as a row of a Markdown table."""
-    introduction = "Generated from the schema by `scripts/write-reference`. [Recipes](recipes.md) says how they compose."
+    introduction = (
+        "Generated from the schema by `scripts/write-reference`. [Recipes](recipes.md) says how they compose."
+    )
     header = ["# Recipe reference", "", introduction, "", "| key | default | meaning |", "|---|---|---|"]
     return "\n".join([*header, *_rows(Recipe, ""), ""])
 
