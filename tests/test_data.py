@@ -274,7 +274,7 @@ def test_classes_come_from_folders_or_a_list_of_names(project):
 
 def test_a_label_after_the_path_and_a_mask_beside_the_image(project):
     pictures(project.folder / "set/images", 2, size=(8, 16))
-    project.file("v.txt", "set/images/picture 0.png 3\nset/images/picture 1.png,4\n")
+    project.file("v.txt", "set/images/picture 0.png 3\nset/images/picture 1.png,4.000e+00\n")
     inputs = {"image": {"image": {"divide": 1, "resize": "letterbox", "align": "top_left"}}}
     project.write(classifier(), inputs=inputs, calibration={}, validation={"data": "v.txt", "metric": "top1"})
     assert sorted(labels_of(project).values()) == [3, 4]

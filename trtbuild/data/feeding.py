@@ -70,6 +70,7 @@ class Feeder:
         if self.source.columns == [FILE]:
             raise InputError(f"Nothing feeds {needer}: {self.source.location} gives one value a sample. {remedy}")
         close = nearest(names[0], self.source.columns).replace("Known", "It has")
+        close += " Its first line must name the columns." * self.source.is_text
         raise InputError(f"Nothing feeds {needer}: {self.source.location} has no {names[0]!r}.{close} {remedy}")
 
     def identity(self) -> Any:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections import defaultdict
 from functools import cached_property
 from pathlib import Path
@@ -56,7 +57,7 @@ class Labels:
         text = str(label.item() if isinstance(label, np.ndarray) and label.size == 1 else label).strip()
         if text.lower() in self._classes:
             return self._classes[text.lower()]
-        if text.removesuffix(".0").isdecimal():
+        if re.fullmatch(r"\d+\.?\d*(e\+?\d{1,2})?", text.lower()) and float(text).is_integer():  # As savetxt writes it.
             return int(float(text))
         hint = nearest(text, self._classes) if self._classes else " Set validation.labels to a file of class names."
         raise InputError(f"{record.where}: the label {text[:60]!r} is not a class index or a known class.{hint}")

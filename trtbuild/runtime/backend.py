@@ -26,7 +26,7 @@ class Backend:
 
         class Logger(trt.ILogger):  # type: ignore[name-defined,misc]
             def log(self, severity: Any, message: str) -> None:
-                if int(severity) <= int(trt.ILogger.ERROR):
+                if int(severity) <= int(trt.ILogger.Severity.ERROR):
                     errors.append(" ".join(message.split()))
 
         self.logger = Logger()

@@ -53,8 +53,9 @@ def build_plan(backend: Backend, folder: Path, profiles: Profiles, capabilities:
             config.set_compute_capability(getattr(trt.ComputeCapability, name), index)
     if not backend.is_rtx:
         known = (folder / TIMING_CACHE).read_bytes() if (folder / TIMING_CACHE).exists() else b""
-        if not config.set_timing_cache(config.create_timing_cache(known), False):  # It is another GPU's or version's.
-            config.set_timing_cache(config.create_timing_cache(b""), False)
+        timings = config.create_timing_cache(known)  # TensorRT does not own it, so it must outlive the build.
+        if timings is None or not config.set_timing_cache(timings, False):  # It is another GPU's or version's.
+            config.set_timing_cache(timings := config.create_timing_cache(b""), False)
     plan = builder.build_serialized_network(network, config)
     if plan is None:
         raise Refusal(f"TensorRT cannot build the graph: {backend.first_error()}")

@@ -83,7 +83,8 @@ class Engine:
         if (profile := fitting[0] if profile is None else profile) != self.context.active_optimization_profile:
             self.context.set_optimization_profile_async(profile, self.stream.ptr)
         for name, shape in shapes.items():
-            self.context.set_input_shape(name, shape)
+            if not self.context.set_input_shape(name, shape):
+                raise InputError(f"The engine refuses the shape {shape} for {name!r}: {self.backend.first_error()}.")
         for name in (*self.inputs, *self.outputs):
             shape = tuple(self.context.get_tensor_shape(name))
             if min(shape, default=0) < 0:
