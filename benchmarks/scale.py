@@ -1,18 +1,21 @@
-"""How time and memory grow: a model above 2 GB, a deep graph, a large folder and a large matrix.
+"""How time and memory grow: a model above 2 GB, a deep graph, a large folder and a large matrix; and decoding.
 
-Usage: scale.py [large] [deep] [folder] [matrix]
+Usage: scale.py [large] [deep] [folder] [matrix] [decoding]
 """
 
 import shutil
 import sys
 import time
+from pathlib import Path
 
 import numpy as np
 import onnx
-from common import PEERS_WORK, WORK, manifest, row, trtbuild
+from common import PEERS_WORK, WORK, manifest, recipe_named, resolver_for, row, trtbuild
 from onnx import TensorProto, helper, numpy_helper
 from PIL import Image
 
+from trtbuild import parallel
+from trtbuild.data.records import Record
 from trtbuild.recipe.compose import Composer
 from trtbuild.resolver.resolve import Resolver
 
@@ -86,6 +89,28 @@ def matrix() -> None:
     row("the same again", cached, f"{1000 * cached.seconds / 200:.0f} ms a job")
 
 
+def decoding() -> None:
+    """The images of the ResNet-18 recipe, on all cores. Needs the [torch] extra."""
+    import timm.data
+    import torch
+
+    resolver, cores = resolver_for(recipe_named("resnet18"), "validation.enabled=false"), parallel.usable_cores()
+    transform = timm.data.create_transform(224, crop_pct=0.95, interpolation="bicubic")
+    dataset = timm.data.ImageDataset(resolver.recipe.calibration.data, input_img_mode="RGB", transform=transform)
+    feeder = resolver.data.calibration.feeder
+    records = [Record("", {"file": Path(name)}) for name in dataset.filenames(absolute=True)] * 4
+    loader = torch.utils.data.DataLoader(torch.utils.data.ConcatDataset([dataset] * 4), 32, num_workers=cores)
+    results = []
+    for label, run in (
+        ("trtbuild", lambda: [feed["image"] for feed in parallel.ordered_map(feeder.feed, records, cores)]),
+        ("timm", lambda: [batch.numpy() for batch, _ in loader]),
+    ):
+        started = time.perf_counter()
+        results.append(run())
+        row(f"{label}, {len(records):,} images", f"{time.perf_counter() - started:.2f} s")
+    row("largest difference", f"{np.abs(np.concatenate(results[0]) - np.concatenate(results[1])).max():.1e}")
+
+
 if __name__ == "__main__":
     for name in sys.argv[1:] or ("large", "deep", "folder", "matrix"):
-        {"large": large, "deep": deep, "folder": folder, "matrix": matrix}[name]()
+        {"large": large, "deep": deep, "folder": folder, "matrix": matrix, "decoding": decoding}[name]()

@@ -20,12 +20,14 @@ Outputs = list[np.ndarray]
 _IMAGENET, _COCO = "{DATA}/imagenet/validation.csv", "{DATA}/coco/validation/images"
 # Recipe to its unseen samples, their metric and how many are used.
 UNSEEN = {
-    "vit_b16": (_IMAGENET, "top1", 128),
+    "mobilenetv3": (_IMAGENET, "top1", 500),
+    "densenet121": (_IMAGENET, "top1", 128),
+    "vit_b16": (_IMAGENET, "top1", 64),
     "yolox_nano": (_COCO, "map", 128),
-    "detr": (_COCO, "map", 64),
+    "detr": (_COCO, "map", 48),
     "distilbert_sst2": ("{DATA}/sst2/validation.npz", "top1", 256),
-    "bert_ner": ("{DATA}/sst2/validation.tsv", "null", 64),
-    "whisper": ("{MODELS}/speech_validation.npy", "null", 16),
+    "bert_ner": ("{DATA}/sst2/validation.tsv", "null", 32),
+    "whisper": ("{MODELS}/speech_validation.npy", "null", 8),
     "tiny": (_IMAGENET, "null", 256),
 }
 _UNUSED_COCO_IDS = (0, 12, 26, 29, 30, 45, 66, 68, 69, 71, 83)

@@ -2,6 +2,7 @@
 
 Usage: speed.py quantize NAME    the work that the peers do; cached builds; ten times the samples
        speed.py sweep NAME       a sweep of 12 jobs against 12 runs of ModelOpt
+       speed.py seeds NAME       the accuracy of five seeds
        speed.py verbs NAME       every verb, through the command and through Python
 
 NAME is a file of benchmarks/recipes, or the path of any recipe.
@@ -13,6 +14,7 @@ from pathlib import Path
 
 import numpy as np
 from common import ON_ARRAYS, SAMPLES, WORK, manifest, median, peer, prepare, recipe_named, row, timed, trtbuild
+from scoring import Scorer
 
 COMMAND = (sys.executable, "-m", "trtbuild")
 
@@ -42,6 +44,15 @@ def sweep(recipe: Path) -> None:
     row("12 jobs", twelve, f"{twelve.seconds / one.seconds:.1f}x one build")
     theirs = [peer("modelopt", model, SAMPLES, count).seconds for count in counts for _ in range(4)]
     row("12 runs of ModelOpt", f"{sum(theirs):.0f} s", f"{sum(theirs) / twelve.seconds:.1f}x the sweep")
+
+
+def seeds(recipe: Path) -> None:
+    scorer = Scorer(recipe, prepare(recipe))
+    row("", "metric", "agreement", "SQNR, dB", "INT8")
+    row("float", *scorer.figures(None))
+    for seed in range(5):
+        trtbuild("build", recipe, f"seed={seed}", "target=onnx", cold=not seed)
+        row(f"seed {seed}", *scorer.figures(WORK / "out/model.onnx"))
 
 
 def verbs(recipe: Path) -> None:
@@ -87,4 +98,4 @@ def verbs(recipe: Path) -> None:
 if __name__ == "__main__":
     if len(sys.argv) != 3:
         sys.exit(__doc__)
-    {"quantize": quantize, "sweep": sweep, "verbs": verbs}[sys.argv[1]](recipe_named(sys.argv[2]))
+    {"quantize": quantize, "sweep": sweep, "seeds": seeds, "verbs": verbs}[sys.argv[1]](recipe_named(sys.argv[2]))
