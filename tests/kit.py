@@ -65,6 +65,17 @@ def classifier(batch="1", side=16, classes=10):
     return graph(signature, body, wa=(16, 3, 2, 2), wb=(classes, 4 * side * side))
 
 
+def pyramid():
+    """With a dynamic batch and five sizes, TensorRT-RTX has many variables to number in any order."""
+    step = "c{0} = Conv<strides=[2,2]>(t{0}, w{0})  d{0} = Conv(c{0}, one)  e{0} = Add(c{0}, d{0})  t{1} = Relu(e{0})"
+    steps = (step.format(index, index + 1) for index in range(5))
+    weights = {"one": (64, 64, 1, 1), **{f"w{index}": (64, 64, 2, 2) for index in range(5)}}
+    return graph("(float[n,64,32,32] t0) => (float[n,64,1,1] t5)", "  ".join(steps), **weights)
+
+
+PYRAMID = {"t0": {"shape": {"min": [1, 64, 32, 32], "opt": [4, 64, 32, 32], "max": [16, 64, 32, 32]}}}
+
+
 def pictures(folder, count=24, size=(20, 24), suffix=".png"):
     folder.mkdir(parents=True, exist_ok=True)
     files = [folder / f"picture {index}{suffix}" for index in range(count)]

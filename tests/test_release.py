@@ -5,11 +5,12 @@ import shutil
 import numpy as np
 import onnx
 import pytest
-from kit import ROOT, classifier, contents, convnet, pictures, weight
+from kit import PYRAMID, ROOT, classifier, contents, convnet, pictures, pyramid, weight
 from test_plugins import with_plugin
 
 import trtbuild
-from trtbuild.runtime import host
+from trtbuild.resolver import patching
+from trtbuild.runtime import addresses, host
 
 RELEASED = ("model.onnx", "calibration.table", "model.engine")
 
@@ -45,6 +46,26 @@ def test_a_lock_rebuilds_elsewhere_with_no_cache_and_no_data(released, tmp_path)
         and result.validation.passed
         and "statistics" not in result.manifest.stages
     )
+
+
+def test_a_dynamic_engine_repeats_and_a_lock_restores_it_where_tensorrt_numbers_it_otherwise(project, monkeypatch):
+    project.write(pyramid(), inputs=PYRAMID, target="tensorrt", recovery={"enabled": False})
+    released = trtbuild.release(project.recipe).engine.read_bytes()
+    assert {project.build(f"cache_dir={name}").engine.read_bytes() for name in ("a", "a_longer_name")} == {released}
+    monkeypatch.setattr(addresses, "TUNABLES", "glibc.malloc.arena_max=1")  # As another machine's heap.
+    is_other = project.build("cache_dir=b").engine.read_bytes() != released
+    rebuilt = trtbuild.release(project.recipe, ["cache_dir=b"], locked=True)
+    assert rebuilt.engine.read_bytes() == released and "is new" not in "".join(rebuilt.manifest.notes)
+    if not is_other:
+        pytest.skip("nothing had to be restored: TensorRT gave the same engine at other addresses")
+
+
+def test_a_patch_finds_weights_that_moved_and_leaves_an_engine_with_other_weights_alone():
+    text, weights = b"tensor={ name=v1 }\n" * 2000, np.random.default_rng(0).bytes(400_000)
+    patch = patching.make(released := text + weights + text)
+    assert len(patch) < 20_000 and patching.apply(patch, text.replace(b"v1", b"v22") + weights + text) == released
+    other = text + weights[:200_000] + b"?" + weights[200_001:] + text
+    assert patching.apply(patch, other) == other
 
 
 def test_a_lock_holds_no_path_and_repeats(released, tmp_path):
@@ -125,8 +146,6 @@ def test_a_missing_array_file_is_drift(released):
 def test_another_tensorrt_gives_the_same_graph_and_says_that_the_engine_is_new(released):
     text = locks(released.folder)["net.lock"].decode()
     digest, version = released.manifest["artifacts"]["model.engine"], released.manifest["runtime"]["version"]
-    released.file("net.lock", text.replace(digest, "f" * 64))
-    assert "model.engine differs" in drift(released)
     released.file("net.lock", text.replace(digest, "f" * 64).replace(version, "1.0.0.1"))
     said = released.cli("release", released.recipe, "--locked")
     assert said.code == 0 and "The engine is new" in said.out

@@ -25,7 +25,7 @@ from trtbuild.runtime import exchange
 FORMAT = 1
 _HEADER = "# trtbuild lock. `trtbuild release RECIPE` writes it, and `--locked` rebuilds from it.\n"
 _MOST_VALUES = 50_000_000
-_TIMING = "timing cache"
+_BLOBS = ("timing_cache", "engine_patch")  # Fields that go with the arrays.
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,8 @@ class Lock:
     macs: dict[str, int]
     notes: list[str]
     plan: Plan
-    timing_cache: bytes = b""
+    timing_cache: bytes = b""  # Full TensorRT's.
+    engine_patch: bytes = b""  # For TensorRT-RTX: see `patching`.
 
 
 def require_replaceable(path: Path) -> None:
@@ -52,7 +53,7 @@ def require_replaceable(path: Path) -> None:
 def write(path: Path, lock: Lock, network: Network) -> None:
     """The arrays' file is named by its content and goes first, so an interrupted release leaves the old lock whole."""
     require_replaceable(path)
-    arrays: dict[str, np.ndarray] = {_TIMING: np.frombuffer(lock.timing_cache, np.uint8)} if lock.timing_cache else {}
+    arrays = {name: np.frombuffer(getattr(lock, name), np.uint8) for name in _BLOBS if getattr(lock, name)}
 
     def stored(value: Any, key: str) -> Any:
         if isinstance(value, np.ndarray):
@@ -66,10 +67,8 @@ def write(path: Path, lock: Lock, network: Network) -> None:
             return items if isinstance(value, dict) else list(items.values())
         return value
 
-    content = packing.to_plain(
-        dataclasses.replace(lock, plan=_with_codes_moved(lock.plan, network, -1), timing_cache=b""), Lock
-    )
-    del content["timing_cache"]
+    content = packing.to_plain(dataclasses.replace(lock, plan=_with_codes_moved(lock.plan, network, -1)), Lock)
+    content = {key: value for key, value in content.items() if key not in _BLOBS}
     content["plan"] = stored(content["plan"], "plan")
     content["plan"]["layers"] = {name: _layer_line(each) for name, each in content["plan"]["layers"].items()}
     sidecar = None
@@ -123,8 +122,8 @@ def read(path: Path) -> Lock:
             name: {**dict(zip(keys, line, strict=False)), "quantized": line[4:]}
             for name, line in plan["layers"].items()
         }
-        timing = arrays[_TIMING].tobytes() if _TIMING in arrays else b""
-        lock: Lock = packing.from_plain({**content, "plan": plan, "timing_cache": timing}, Lock)
+        blobs = {name: arrays[name].tobytes() for name in _BLOBS if name in arrays}
+        lock: Lock = packing.from_plain({**content, "plan": plan, **blobs}, Lock)
     except (KeyError, TypeError, AttributeError, ValidationError) as error:
         raise DriftError(
             f"{path} is damaged ({str(error)[:200]}). Restore it from version control, or release again."

@@ -22,6 +22,9 @@ class File:
         pieces = [np.frombuffer(content, np.uint8)] if isinstance(content, bytes) else content
         return cls(pieces, files.sha256_of(pieces))
 
+    def joined(self) -> bytes:
+        return b"".join(map(memoryview, self.pieces))  # type: ignore[arg-type]
+
 
 @dataclass(frozen=True)
 class Files:

@@ -1,10 +1,13 @@
 """The job that turns a typed graph into an engine."""
 
+import contextlib
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from trtbuild.errors import EngineError
+from trtbuild.runtime import addresses
 from trtbuild.runtime.backend import Backend
 from trtbuild.runtime.worker import Refusal
 
@@ -24,7 +27,8 @@ def build(
     """Build MODEL into ENGINE. Full TensorRT also reads and updates TIMING_CACHE."""
     backend = Backend(runtime)
     backend.load_plugins(plugins, python_path)
-    (folder / ENGINE).write_bytes(build_plan(backend, folder, profiles, capabilities))
+    work = partial(build_plan, backend, folder, profiles, capabilities)
+    (folder / ENGINE).write_bytes(addresses.at_fixed_addresses(work) if backend.is_rtx else work())
 
 
 def build_plan(backend: Backend, folder: Path, profiles: Profiles, capabilities: Sequence[str]) -> memoryview:
@@ -35,7 +39,9 @@ def build_plan(backend: Backend, folder: Path, profiles: Profiles, capabilities:
         raise EngineError(f"TensorRT cannot start: {backend.first_error()}. `trtbuild doctor` says more.") from error
     network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
     parser = trt.OnnxParser(network, backend.logger)
-    if not parser.parse_from_file(str(folder / MODEL)):
+    with contextlib.chdir(folder):  # The length of the folder's name must not move what is allocated next.
+        is_parsed = parser.parse_from_file(MODEL)
+    if not is_parsed:
         fault = parser.get_error(0) if parser.num_errors else None
         where = f" at the node {fault.node_name()!r} ({fault.node_operator()})" if fault and fault.node_name() else ""
         detail = " ".join(fault.desc().split()) if fault else ""

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from trtbuild.errors import EngineError, InputError
+from trtbuild.runtime import addresses
 
 
 @contextmanager
@@ -82,7 +83,7 @@ def call(target: str, folder: Path, **arguments: Any) -> Any:
 
 def _environment(folder: Path) -> dict[str, str]:
     """RTX's parser opens `libtensorrt_rtx.so` for a plugin, and aborts because the wheel has only `.so.1`."""
-    environment = dict(os.environ)
+    environment = {**os.environ, "GLIBC_TUNABLES": addresses.TUNABLES, "PYTHONHASHSEED": "0"}
     spec = importlib.util.find_spec("tensorrt_rtx_libs")
     library = Path(spec.origin).with_name("libtensorrt_rtx.so.1") if spec and spec.origin else None
     if library and library.exists():

@@ -15,13 +15,13 @@ from trtbuild.errors import DriftError, InputError, file_errors_explained
 from trtbuild.recipe import paths
 from trtbuild.recipe.compose import Composer, as_words
 from trtbuild.recipe.schema import LOCAL_KEYS, Recipe
-from trtbuild.resolver import lockfile
+from trtbuild.resolver import lockfile, patching
 from trtbuild.resolver.candidate import Candidate
 from trtbuild.resolver.lockfile import Lock
 from trtbuild.resolver.resolve import Outcome, Resolver
 from trtbuild.resolver.result import BuildResult
 from trtbuild.resolver.stage import Stage
-from trtbuild.resolver.values import Planned
+from trtbuild.resolver.values import Built, File, Planned
 from trtbuild.runtime import host
 from trtbuild.usercode import CALLABLE
 from trtbuild.version import VERSION
@@ -70,7 +70,8 @@ def write_release(resolver: Resolver, path: Path) -> BuildResult:
         macs=planned.macs,
         notes=planned.notes,
         plan=planned.plan,
-        timing_cache=b"".join(piece.tobytes() for piece in timing.pieces) if timing else b"",
+        timing_cache=timing.joined() if timing else b"",
+        engine_patch=patching.make(contents[manifest.ENGINE].joined()) if record.runtime.name == host.RTX else b"",
     )
     result = resolver.publish(outcome)
     lockfile.write(path, lock, resolver.model.network)
@@ -219,12 +220,12 @@ def rebuild(resolver: Resolver, path: Path) -> BuildResult:
     if not resolver.recipe.target.engine:
         return resolver.publish(Outcome(candidate), notes)
     built, tools = resolver.engines.stage(candidate.written.value.files, None).value, resolver.engines.toolchain
-    if built.files[manifest.ENGINE].sha256 != lock.outputs.get(manifest.ENGINE):
-        was = lock.runtime
-        if tools.name == host.RTX and (tools.name, tools.version, tools.gpus) == dataclasses.astuple(was):
-            raise DriftError(
-                f"{manifest.ENGINE} differs from the released one, though its graph and {was.name} do not. {remedy}"
-            )
+    released, was = lock.outputs.get(manifest.ENGINE), lock.runtime
+    if (engine := built.files[manifest.ENGINE]).sha256 != released and lock.engine_patch:
+        patched = File.of(patching.apply(lock.engine_patch, engine.joined()))
+        is_alike = (tools.name, tools.version, tools.gpus) == dataclasses.astuple(was)
+        built = Built({manifest.ENGINE: patched}) if is_alike and patched.sha256 == released else built
+    if built.files[manifest.ENGINE].sha256 != released:
         notes.append(
             f"The engine is new: {tools.name} {tools.version} built it, and {was.name} {was.version} the released one."
         )

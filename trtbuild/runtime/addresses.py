@@ -1,0 +1,36 @@
+"""Making TensorRT-RTX's engines repeat.
+
+For dynamic shapes it numbers its variables in the order of their addresses, so with address randomisation every engine
+of a CNN differs in a few hundred bytes. On Linux the build therefore runs on a heap of its own, at a fixed address.
+"""
+
+import ctypes
+import mmap
+import sys
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+T = TypeVar("T")
+# For the process's environment. Otherwise the new thread may share the main heap, or reuse what it frees of that.
+TUNABLES = "glibc.malloc.arena_max=256:glibc.malloc.tcache_count=0"
+_CEILING = 0x5000_0000_0000  # Under the program and its libraries.
+
+
+def at_fixed_addresses(work: Callable[[], T]) -> T:
+    """Linux maps memory from the top down, and glibc gives each thread its own heap."""
+    if sys.platform != "linux":
+        return work()
+    libc, size = ctypes.CDLL(None), 1 << 46
+    libc.mmap.restype = ctypes.c_ssize_t
+    while size >= mmap.PAGESIZE:  # Reserve every gap above the ceiling, which takes no memory.
+        length = ctypes.c_size_t(size)
+        address = libc.mmap(None, length, 0, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1, ctypes.c_long(0))
+        if address < _CEILING:
+            size //= 2
+            if address != -1:
+                libc.munmap(ctypes.c_void_p(address), length)
+    threading.stack_size(1 << 28)
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(work).result()
