@@ -1,15 +1,16 @@
 """What goes to a GPU and what comes back, with the CPU standing where the device would. test_gpu.py has a real one."""
 
+import ml_dtypes
 import numpy as np
 import onnx
 import pytest
-from kit import contents, convnet, normal
+from kit import contents, convnet, graph, normal
 from test_plugins import with_plugin
 
 from trtbuild.calibration import gpu, statistics
 from trtbuild.calibration.observe import Recorder
 from trtbuild.errors import EngineError
-from trtbuild.graph import onnxfile
+from trtbuild.graph import onnxfile, simulate
 from trtbuild.graph.executor import Executor
 from trtbuild.runtime import host, remote
 
@@ -25,9 +26,9 @@ def device(monkeypatch, tmp_path):
 
     def remote_graph(files, **_):
         (tmp_path / "sent.onnx").write_bytes(files["model.onnx"][0])
-        graph = onnxfile.read(tmp_path / "sent.onnx").graph
-        sent.append({node.op_type for node in graph.nodes})
-        run = Executor(graph, SQUASH).run
+        received = onnxfile.read(tmp_path / "sent.onnx").graph
+        sent.append({node.op_type for node in received.nodes})
+        run = Executor(received, SQUASH).run
         return lambda feed: {k: sent.faults[0](v) if sent.faults else v for k, v in run(feed).items()}
 
     def measure(network, watch, samples, *_):
@@ -54,6 +55,17 @@ def test_every_pass_on_the_device_gives_the_cpus_build(project, device):
     assert result.manifest.calibration_device == "Card, tensorrt-rtx 1.7" and contents(project.out) == contents("cpu")
     assert result.validation.sqnr_db == pytest.approx(on_cpu.validation.sqnr_db, abs=0.05)
     assert len(device) >= 3 and "Round" in device[-1] and not any("QuantizeLinear" in ops for ops in device)
+
+
+@pytest.mark.parametrize(("to", "dtype"), [(10, np.float16), (16, ml_dtypes.bfloat16)])
+def test_half_precision_as_arithmetic_rounds_and_overflows_as_a_cast_does(tmp_path, to, dtype):
+    onnx.save(graph("(float[n] x) => (float[n] y)", f"h = Cast<to={to}>(x)  y = Cast<to=1>(h)"), tmp_path / "m.onnx")
+    values = np.float32([*(normal(1000) * 100), 0, 65500, 65530, -1e9, -np.inf])
+    written = simulate.as_arithmetic(onnxfile.read(tmp_path / "m.onnx").graph)
+    with np.errstate(over="ignore"):
+        np.testing.assert_array_equal(
+            Executor(written).run({"x": values})["y"], values.astype(dtype).astype(np.float32)
+        )
 
 
 def out_of_memory(_):

@@ -47,13 +47,14 @@ class Runner:
     def run(self, cases: Iterable[Case], see: Callable[[Case, Feed], None], measure: bool) -> Latency | None:
         with worker.scratch() as folder:
             files.write_atomically(folder / builder.ENGINE, self.engine)
-            stored, timed, shapes = [], None, {}
+            stored, timed, shapes, batch = list[Case](), None, {}, 0
             for index, case in enumerate(cases):
                 exchange.save(folder / f"feed{index}", case.feed)
                 exchange.save(folder / f"truth{index}", case.truth)
-                stored.append(dataclasses.replace(case, feed={}, truth={"batch": np.array(batch_of(case.feed))}))
+                stored.append(dataclasses.replace(case, feed={}, truth={}))
                 if measure and (timed is None or (case.is_best and not stored[timed].is_best)):
-                    timed, shapes = index, {name: list(value.shape) for name, value in case.feed.items()}
+                    timed, batch = index, batch_of(case.feed)
+                    shapes = {name: list(value.shape) for name, value in case.feed.items()}
             if not stored:
                 raise EngineError(
                     "No sample fits the engine's shape profiles, so it cannot be checked. Check `inputs`."
@@ -70,7 +71,7 @@ class Runner:
                 see(whole, exchange.load(folder / f"outputs{index}"))
             if timed is None:
                 return None
-            rate = 1000 * int(stored[timed].truth["batch"]) / times["median_ms"]
+            rate = 1000 * batch / times["median_ms"]
             return Latency(gpu=self.gpu, shapes=shapes, samples_per_second=round(rate, 1), **times)
 
 

@@ -7,6 +7,9 @@ from trtbuild.graph import floats, names, protos
 from trtbuild.graph.layers import origin
 from trtbuild.graph.model import DQ, Derived, Graph, Q, attribute, edited, is_custom
 
+# Each half type's 2 ** (bits of float32 that it lacks) + 1, and the magnitude past which it is infinite.
+_HALVES = {TensorProto.FLOAT16: (2.0**13 + 1, 65519.99), TensorProto.BFLOAT16: (2.0**16 + 1, 3.39e38)}
+
 
 def simulated(typed: Graph) -> Graph:
     """A graph for the CPU that rounds, saturates and overflows wherever `typed` would on a GPU.
@@ -16,24 +19,39 @@ def simulated(typed: Graph) -> Graph:
     return floats.lifted(_with_float_plugins(_with_float_weights(typed)), rounding=True)
 
 
-def with_pairs_as_arithmetic(graph: Graph) -> Graph:
-    """A simulation for TensorRT to run: it would turn INT8 pairs into its integer kernels."""
-    namer, weights, nodes = names.Namer.of(graph), dict(graph.weights), []
-    limits = [namer("int8 least"), namer("int8 most")]
-    weights |= dict(zip(limits, (np.array(-128, np.float32), np.array(127, np.float32)), strict=True))
+def as_arithmetic(graph: Graph) -> Graph:
+    """A simulation for TensorRT to run, with its INT8 pairs and its roundings to half precision written out in FP32.
+
+    TensorRT would turn the pairs into its integer kernels, and has miscomputed convolutions before two casts.
+    """
+    namer, weights, nodes = names.Namer.of(graph), dict(graph.weights), list[NodeProto]()
+
+    def step(node: NodeProto, op: str, *operands: str | float) -> str:
+        inputs = [each if isinstance(each, str) else namer(f"{node.name}/{each}") for each in operands]
+        given = zip(inputs, operands, strict=True)
+        weights.update({name: np.array(each, np.float32) for name, each in given if not isinstance(each, str)})
+        nodes.append(helper.make_node(op, inputs, [name := namer(f"{node.name}/{op}")], name))
+        return name
+
     for node in graph.nodes:
         zero = weights.get([*node.input, "", ""][2]) if node.op_type in (Q, DQ) else None
-        if zero is None or zero.dtype != np.int8 or zero.size > 1 or origin(graph, node.input[0], (Q,)) in weights:
-            nodes.append(node)
-        elif node.op_type == DQ:
-            nodes.append(helper.make_node("Mul", node.input[:2], node.output, node.name))
+        is_pair = zero is not None and zero.dtype == np.int8 and zero.size == 1
+        is_pair = is_pair and origin(graph, node.input[0], (Q,)) not in weights
+        half = attribute(node, "to") if node.op_type == "Cast" and node.output[0] not in graph.exposed else None
+        if is_pair and node.op_type == DQ:
+            step(node, "Mul", *node.input[:2])
+        elif is_pair:
+            step(node, "Clip", step(node, "Round", step(node, "Div", *node.input[:2])), -128, 127)
+        elif half in _HALVES:
+            (splitter, overflow), value = _HALVES[half], node.input[0]
+            large = step(node, "Mul", step(node, "Clip", value, -1e30, 1e30), splitter)
+            rounded = step(node, "Sub", large, step(node, "Sub", large, value))  # Veltkamp's splitting.
+            is_over = step(node, "Greater", step(node, "Abs", value), overflow)
+            step(node, "Where", is_over, step(node, "Mul", value, np.inf), rounded)
         else:
-            steps, rounded = namer(f"{node.name}/steps"), namer(f"{node.name}/rounded")
-            nodes += [
-                helper.make_node("Div", node.input[:2], [steps], steps),
-                helper.make_node("Round", [steps], [rounded], rounded),
-                helper.make_node("Clip", [rounded, *limits], node.output, node.name),
-            ]
+            nodes.append(node)
+            continue
+        nodes[-1].output[0] = node.output[0]
     return graph.with_(weights=weights).keeping(nodes)
 
 

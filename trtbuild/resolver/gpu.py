@@ -99,9 +99,9 @@ class Gpu:
 
     def runner(self, graph: "Graph") -> Run:
         """For a float graph, or the simulation of a typed one."""
-        from trtbuild.graph.simulate import with_pairs_as_arithmetic
+        from trtbuild.graph.simulate import as_arithmetic
 
-        remote = self._remote(with_pairs_as_arithmetic(graph))
+        remote = self._remote(as_arithmetic(graph))
 
         def run(feed: Feed) -> dict[str, np.ndarray]:
             with _optional():
