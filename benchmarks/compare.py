@@ -4,6 +4,7 @@ Usage: compare.py [--tools A,B] [--no-scores] [NAME ...]
 
 Each tool is a whole process with a cold cache. All get the same samples: the peers, and `trtbuild-entropy`, which does
 the peers' work, get them preprocessed in one .npz. `trtbuild` is the default build, from the files to a checked engine.
+`trtbuild-int8` is that with every layer held in INT8 and the gate opened, to compare accuracy at the peers' share.
 """
 
 import argparse
@@ -22,11 +23,19 @@ from common import (
     peer,
     prepare,
     recipe_named,
+    resolver_for,
     trtbuild,
 )
 from scoring import Scorer
 
-TOOLS = ["trtbuild-entropy", "trtbuild", *(tool for tool in peers.TOOLS if tool != "ort-entropy-whole")]
+from trtbuild.recipe.compose import as_words
+
+TOOLS = [
+    "trtbuild-entropy",
+    "trtbuild",
+    "trtbuild-int8",
+    *(tool for tool in peers.TOOLS if tool != "ort-entropy-whole"),
+]
 REPEATED_UNDER_SECONDS = 5  # Shorter runs are noisier, and take the median of three.
 
 
@@ -34,6 +43,10 @@ def run(tool: str, recipe: Path, model: Path) -> tuple[Cost, Path | None, str]:
     """The cost, the graph that was written, and the seconds of the pass over the samples where they are known."""
 
     def once() -> Cost:
+        if tool == "trtbuild-int8":
+            pinned = [{"layers": list(resolver_for(recipe).model.network.layers), "precision": "int8"}]
+            words = as_words({"precision.overrides": pinned, "validation.min_sqnr": -99, "target": "onnx"})
+            return trtbuild("build", recipe, *words)
         if tool.startswith("trtbuild"):
             return trtbuild("build", recipe, *(ON_ARRAYS if tool != "trtbuild" else ()))
         return peer(tool, model, SAMPLES)

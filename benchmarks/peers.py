@@ -8,6 +8,8 @@ import sys
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -17,6 +19,14 @@ WEIGHTED = ["Conv", "Gemm", "MatMul"]
 
 def _feeds(arrays: Arrays) -> list[Arrays]:
     return [{name: rows[i : i + 1] for name, rows in arrays.items()} for i in range(len(next(iter(arrays.values()))))]
+
+
+def _at_opset_13(model: str) -> Any:
+    """Per-channel scales need it. None for a model that has it; large ones do, and are not read to find out."""
+    import onnx
+
+    graph = onnx.load(model) if Path(model).stat().st_size < 1e7 else None
+    return onnx.version_converter.convert_version(graph, 13) if graph and graph.opset_import[0].version < 13 else None
 
 
 def modelopt(model: str, arrays: Arrays, out: str, method: str = "entropy", **settings: object) -> None:
@@ -30,6 +40,7 @@ def modelopt(model: str, arrays: Arrays, out: str, method: str = "entropy", **se
 
 def onnxruntime(model: str, arrays: Arrays, out: str, method: str, chunk: int = 0, prepared: bool = False) -> None:
     """In the symmetric form that TensorRT takes. Its histogram calibrators hold every activation of a `chunk`."""
+    import onnx
     from onnxruntime import quantization
 
     feeds = _feeds(arrays)
@@ -47,6 +58,8 @@ def onnxruntime(model: str, arrays: Arrays, out: str, method: str, chunk: int = 
             self.left = iter(feeds[start_index:end_index])
 
     options = {"ActivationSymmetric": True, "QuantizeBias": False, **({"CalibStridedMinMax": chunk} if chunk else {})}
+    if (graph := _at_opset_13(model)) is not None:
+        onnx.save(graph, model := out + ".raised.onnx")
     if prepared:
         quantization.quant_pre_process(model, model := out + ".prepared.onnx", skip_symbolic_shape=True)
         options |= {"OpTypesToExcludeOutputQuantization": WEIGHTED, "MatMulConstBOnly": True}
@@ -65,9 +78,7 @@ def nncf(model: str, arrays: Arrays, out: str, tuned: bool = False) -> None:
     import nncf
     import onnx
 
-    graph, feeds, settings = onnx.load(model), _feeds(arrays), {}
-    if graph.opset_import[0].version < 13:
-        graph = onnx.version_converter.convert_version(graph, 13)
+    graph, feeds, settings = _at_opset_13(model) or onnx.load(model), _feeds(arrays), {}
     if tuned and sum(node.op_type == "MatMul" for node in graph.graph.node) > 8:
         settings = {"model_type": nncf.ModelType.TRANSFORMER}
     elif tuned:
@@ -87,8 +98,7 @@ def floor(model: str, arrays: Arrays, out: str) -> None:
     session = onnxruntime.InferenceSession(model, options)
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         list(pool.map(partial(session.run, None), _feeds(arrays)))
-    with open(out, "w") as stream:  # noqa: PTH123
-        print(time.perf_counter() - started, file=stream)
+    Path(out).write_text(str(time.perf_counter() - started))
 
 
 TOOLS: dict[str, Callable[[str, Arrays, str], None]] = {

@@ -6,10 +6,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import NoReturn
 
-from trtbuild import manifest, store
+from trtbuild import manifest
 from trtbuild.data import samples
 from trtbuild.errors import AccuracyError, EngineError, InputError, PassFailed, listed, raise_all
-from trtbuild.manifest import Manifest, Runtime
+from trtbuild.manifest import Manifest
 from trtbuild.recipe import paths, yamlfile
 from trtbuild.recipe.schema import LOCAL_KEYS, QUANTIZED, Recipe
 from trtbuild.resolver import preflight, reporting
@@ -21,10 +21,10 @@ from trtbuild.resolver.engine import EngineBuilder
 from trtbuild.resolver.folder import OutputFolder
 from trtbuild.resolver.gpu import Gpu
 from trtbuild.resolver.model import ModelStages
+from trtbuild.resolver.outcome import Outcome, failure_message, manifest_of
 from trtbuild.resolver.result import BuildResult
 from trtbuild.resolver.stage import Context
-from trtbuild.resolver.values import Built, File, Verified
-from trtbuild.version import VERSION
+from trtbuild.resolver.values import Built, File
 
 _MOST_EFFORT = 2
 _OWN_FILES = (
@@ -35,13 +35,6 @@ _OWN_FILES = (
 
 def output_dir_of(recipe: Recipe) -> Path:
     return Path(recipe.output_dir or Path("outputs", recipe.name)).absolute()
-
-
-@dataclasses.dataclass(frozen=True)
-class Outcome:
-    candidate: Candidate
-    built: Built | None = None
-    verified: Verified | None = None
 
 
 class Resolver:
@@ -207,23 +200,8 @@ class Resolver:
 
     def _fail(self, outcome: Outcome, headline: str, faults: Collection[str]) -> NoReturn:
         """Leave what `explain` needs beside any earlier good build, and raise."""
-        record = self._manifest(outcome)
-        worst = [f"{part.nodes[0]} ({share:.0%})" for part, share in record.diagnosis.ranked()[:5] if share >= 0.01]
-        options = [
-            *["set recovery.enabled=true"] * (not self.recipe.recovery.enabled),
-            *["relax the overrides"] * bool(self.recipe.precision.overrides),
-            *["check calibration.table"] * bool(self.recipe.calibration.table),
-            "give more, or more typical, calibration samples",
-            f"use precision.default={'fp16' if self.recipe.precision.default in QUANTIZED else 'fp32'}",
-        ]
-        message = "\n".join(
-            [
-                f"{headline}, so nothing was published:",
-                *(f"- {fault}" for fault in faults),
-                *[f"The layers that cost the most: {', '.join(worst)}."] * bool(worst),
-                f"What to try: {'; '.join(options)}.",
-            ]
-        )
+        record = manifest_of(outcome, self.device, self.calibrated_on)
+        message = failure_message(record, self.recipe, headline, faults)
         record = dataclasses.replace(record, failure=message)
         page = reporting.page(record, outcome.candidate)
         self.folder.publish({manifest.FAILURE_REPORT: page, manifest.FAILURE: File.of(record.to_json())})
@@ -234,47 +212,6 @@ class Resolver:
         content = self.recipe.model_dump(mode="json", exclude=LOCAL_KEYS, exclude_none=True)
         return yamlfile.dump(paths.literal(content)).encode()
 
-    def _manifest(self, outcome: Outcome) -> Manifest:
-        candidate, verified, interface = outcome.candidate, outcome.verified, self.model.interface
-        written = candidate.written.value
-        runtime = Runtime("onnx", str(store.version_of("onnx")))
-        if self.recipe.target.engine:
-            runtime = Runtime(self.engines.toolchain.name, self.engines.toolchain.version, self.engines.toolchain.gpus)
-        notes = [*self.data.notes, *written.notes, *candidate.verdict.notes, *self.gpu.notes]
-        if (
-            outcome.built
-            and not verified
-            and any(each.precision == "fp8" and each.op == "Conv" for each in written.layers.values())
-        ):
-            notes.append(
-                "FP8 convolutions have given wrong engines without an error. Run "
-                "`trtbuild verify` on the GPU before use."
-            )
-        return Manifest(
-            name=self.recipe.name,
-            trtbuild=VERSION,
-            precision=self.recipe.precision.default,
-            runtime=runtime,
-            layers=written.layers,
-            int8_share=round(written.share("int8"), 6),
-            fp8_share=round(written.share("fp8"), 6),
-            validation=candidate.verdict,
-            inputs=interface.inputs,
-            outputs=interface.outputs,
-            engine_verified=bool(verified and verified.verdict.passed),
-            engine_validation=verified.verdict if verified else None,
-            engine_note=self.device.why_unverified() if outcome.built and not verified else "",
-            latency=verified.latency if verified else None,
-            overhead=written.overhead,
-            diagnosis=(verified and verified.diagnosis) or candidate.diagnosis,
-            profiles=self.engines.profiles,
-            plugins=self.engines.plugins,
-            unordered_outputs=self.model.traits.unordered_outputs,
-            min_sqnr=self.recipe.validation.min_sqnr,
-            calibration_device=self.calibrated_on,
-            notes=notes,
-        )
-
     def contents(self, outcome: Outcome) -> tuple[Manifest, dict[str, File]]:
         """The manifest, and the files that it lists."""
         contents = {**outcome.candidate.written.value.files, **(outcome.built.files if outcome.built else {})}
@@ -282,7 +219,7 @@ class Resolver:
             manifest.RECIPE: File.of(self._recipe_text),
             **(self.device.kept_samples() if outcome.built else {}),
         }
-        record = self._manifest(outcome)
+        record = manifest_of(outcome, self.device, self.calibrated_on)
         contents[manifest.REPORT] = reporting.page(record, outcome.candidate)
         artifacts = {name: file.sha256 for name, file in contents.items()}
         return dataclasses.replace(record, artifacts=artifacts, stages=dict(self.context.records)), contents

@@ -2,6 +2,7 @@
 
 import csv
 import dataclasses
+import gc
 import hashlib
 import io
 import json
@@ -25,6 +26,7 @@ from trtbuild.summary import JobResult
 
 MAX_JOBS = 10_000
 SUMMARY_FILES = ("summary.json", "summary.csv", manifest.REPORT)
+_COLLECT_AFTER_SECONDS = 0.3  # A quicker job holds little, and collecting would slow it.
 _KEPT_RESOLVERS = 256  # Checked jobs that keep their state until they run. Each may hold a file open.
 
 
@@ -103,6 +105,8 @@ class Runner:
 
         outcome = _guarded(job, attempt)
         assert outcome is not None
+        if outcome.exit_code or outcome.seconds > _COLLECT_AFTER_SECONDS:
+            gc.collect()  # A resolver's stages refer to each other, and hold whole models.
         return outcome
 
 

@@ -1,0 +1,80 @@
+"""How a build ended, as its manifest and its error tell it."""
+
+import dataclasses
+from collections.abc import Collection
+
+from trtbuild import store
+from trtbuild.manifest import Manifest, Runtime
+from trtbuild.recipe.schema import QUANTIZED, Recipe
+from trtbuild.resolver.candidate import Candidate
+from trtbuild.resolver.device import Device
+from trtbuild.resolver.values import Built, Verified
+from trtbuild.version import VERSION
+
+
+@dataclasses.dataclass(frozen=True)
+class Outcome:
+    candidate: Candidate
+    built: Built | None = None
+    verified: Verified | None = None
+
+
+def manifest_of(outcome: Outcome, device: Device, calibrated_on: str | None) -> Manifest:
+    model, engines, recipe = device.model, device.engines, device.recipe
+    candidate, verified, interface = outcome.candidate, outcome.verified, model.interface
+    written = candidate.written.value
+    runtime = Runtime("onnx", str(store.version_of("onnx")))
+    if recipe.target.engine:
+        runtime = Runtime(engines.toolchain.name, engines.toolchain.version, engines.toolchain.gpus)
+    notes = [*device.data.notes, *written.notes, *candidate.verdict.notes, *model.gpu.notes]
+    if (
+        outcome.built
+        and not verified
+        and any(each.precision == "fp8" and each.op == "Conv" for each in written.layers.values())
+    ):
+        notes.append(
+            "FP8 convolutions have given wrong engines without an error. Run `trtbuild verify` on the GPU before use."
+        )
+    return Manifest(
+        name=recipe.name,
+        trtbuild=VERSION,
+        precision=recipe.precision.default,
+        runtime=runtime,
+        layers=written.layers,
+        int8_share=round(written.share("int8"), 6),
+        fp8_share=round(written.share("fp8"), 6),
+        validation=candidate.verdict,
+        inputs=interface.inputs,
+        outputs=interface.outputs,
+        engine_verified=bool(verified and verified.verdict.passed),
+        engine_validation=verified.verdict if verified else None,
+        engine_note=device.why_unverified() if outcome.built and not verified else "",
+        latency=verified.latency if verified else None,
+        overhead=written.overhead,
+        diagnosis=(verified and verified.diagnosis) or candidate.diagnosis,
+        profiles=engines.profiles,
+        plugins=engines.plugins,
+        unordered_outputs=model.traits.unordered_outputs,
+        min_sqnr=recipe.validation.min_sqnr,
+        calibration_device=calibrated_on,
+        notes=notes,
+    )
+
+
+def failure_message(record: Manifest, recipe: Recipe, headline: str, faults: Collection[str]) -> str:
+    worst = [f"{part.nodes[0]} ({share:.0%})" for part, share in record.diagnosis.ranked()[:5] if share >= 0.01]
+    options = [
+        *["set recovery.enabled=true"] * (not recipe.recovery.enabled),
+        *["relax the overrides"] * bool(recipe.precision.overrides),
+        *["check calibration.table"] * bool(recipe.calibration.table),
+        "give more, or more typical, calibration samples",
+        f"use precision.default={'fp16' if recipe.precision.default in QUANTIZED else 'fp32'}",
+    ]
+    return "\n".join(
+        [
+            f"{headline}, so nothing was published:",
+            *(f"- {fault}" for fault in faults),
+            *[f"The layers that cost the most: {', '.join(worst)}."] * bool(worst),
+            f"What to try: {'; '.join(options)}.",
+        ]
+    )
