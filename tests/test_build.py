@@ -153,6 +153,14 @@ def test_a_device_preset_builds_for_that_gpu(project):
     assert project.write().build("target=t4").manifest.runtime.gpus == "SM75"
 
 
+def test_a_product_that_turing_takes_only_in_half_precision_goes_there(project):
+    result = project.write(classifier()).build("target=t4")
+    assert result.engine.is_file() and [project.precisions[name] for name in ("Conv_a", "Gemm_logits")] == [
+        "int8",
+        "fp16",
+    ]
+
+
 def test_asking_for_full_tensorrt_without_it_exits_5(project):
     assert "pip install tensorrt" in project.write().refusal("target=full", code=5)
 

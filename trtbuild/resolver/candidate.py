@@ -97,7 +97,7 @@ class Candidate:
 
         return Stage(self.context, "graph", Written, [self.planned.key, header, versions("onnx", "protobuf")], compute)
 
-    def files_without(self, floated: Collection[str], precision: str = "fp32") -> Mapping[str, File]:
+    def files_without(self, floated: Collection[str], precision: str) -> Mapping[str, File]:
         """The graph with the `floated` layers not quantized, and all else as planned."""
         from trtbuild.resolver import writing
 

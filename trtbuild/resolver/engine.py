@@ -113,7 +113,7 @@ class EngineBuilder:
 
         def builds(kept: Collection[str]) -> bool:
             try:
-                self._build(candidate.files_without(set(quantized).difference(kept)))
+                self._build(candidate.files_without(set(quantized).difference(kept), self.recipe.precision.floating))
             except (worker.Refusal, worker.Crash):
                 return False
             return True
