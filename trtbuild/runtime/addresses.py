@@ -13,8 +13,9 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 T = TypeVar("T")
-# For the process's environment. Otherwise the new thread may share the main heap, or reuse what it frees of that.
-TUNABLES = "glibc.malloc.arena_max=256:glibc.malloc.tcache_count=0"
+# For the process's environment: the new thread gets a heap of its own, and freed chunks merge at once. Otherwise it
+# would reuse what it frees of the main heap, and short-lived strings of varying length would move what follows them.
+TUNABLES = "glibc.malloc.arena_max=256:glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0"
 _CEILING = 0x5000_0000_0000  # Under the program and its libraries.
 
 
