@@ -10,7 +10,7 @@ import time
 import numpy as np
 import timm
 import torch
-from common import HERE, PEERS_WORK, WORK, manifest, row, timed, trtbuild
+from common import HERE, PEER_MODEL, PEERS_WORK, WORK, manifest, row, timed, trtbuild
 
 from trtbuild import exporters
 from trtbuild.calibration import table
@@ -102,7 +102,7 @@ def fp8() -> None:
 def peer() -> None:
     ours = trtbuild("build", RECIPE, *PEERS_WORK)
     row(f"trtbuild on {manifest()['calibration_device']}", ours)
-    theirs = timed(sys.executable, HERE / "peers.py", "ort-entropy", MODEL, SAMPLES, WORK / "peer.onnx")
+    theirs = timed(sys.executable, HERE / "peers.py", "ort-entropy", MODEL, SAMPLES, PEER_MODEL)
     row("ONNX Runtime, entropy", theirs, f"{theirs.seconds / ours.seconds:.1f}x trtbuild's time")
 
 

@@ -86,7 +86,7 @@ def _with_nodes(model: ModelProto, nodes: list[NodeProto]) -> ModelProto:
 def _parse(path: Path) -> ModelProto:
     model = ModelProto()
     try:
-        model.ParseFromString(memoryview(np.memmap(path, mode="r")))  # type: ignore[arg-type]
+        model.ParseFromString(memoryview(files.mapped(path)))
     except (DecodeError, ValueError):  # An empty file cannot be mapped.
         model.Clear()
     if model.graph.output and model.ir_version:

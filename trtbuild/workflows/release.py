@@ -128,10 +128,10 @@ def rebuild(resolver: Resolver, path: Path) -> BuildResult:
         return resolver.publish(Outcome(candidate), notes)
     built, tools = resolver.engines.stage(candidate.written.value.files, None).value, resolver.engines.toolchain
     released, was = lock.outputs.get(manifest.ENGINE), lock.runtime
-    if (engine := built.files[manifest.ENGINE]).sha256 != released and lock.engine_patch:
+    is_alike = (tools.name, tools.version, tools.gpus) == dataclasses.astuple(was)
+    if is_alike and lock.engine_patch and (engine := built.files[manifest.ENGINE]).sha256 != released:
         patched = File.of(patching.apply(lock.engine_patch, engine.joined()))
-        is_alike = (tools.name, tools.version, tools.gpus) == dataclasses.astuple(was)
-        built = Built({manifest.ENGINE: patched}) if is_alike and patched.sha256 == released else built
+        built = Built({manifest.ENGINE: patched}) if patched.sha256 == released else built
     if built.files[manifest.ENGINE].sha256 != released:
         notes.append(
             f"The engine is new: {tools.name} {tools.version} built it, and {was.name} {was.version} the released one."
