@@ -60,6 +60,17 @@ def test_a_dynamic_engine_repeats_and_a_lock_restores_it_where_tensorrt_numbers_
         pytest.skip("nothing had to be restored: TensorRT gave the same engine at other addresses")
 
 
+def test_the_builder_keeps_the_users_own_settings_and_a_change_to_them_is_a_new_engine(project, monkeypatch):
+    project.write(target="tensorrt").build()
+    monkeypatch.setenv("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1")
+    monkeypatch.setenv("__LUNOWUD", "-thread_pool_size=1")
+    variables = addresses.environment()
+    assert variables["GLIBC_TUNABLES"].startswith("glibc.malloc.hugetlb=1:glibc.malloc.")
+    assert variables["__LUNOWUD"] == "-thread_pool_size=1 -thread_pool_serialize=on"
+    stages = project.build().manifest.stages
+    assert stages["graph"].cached and not stages["engine"].cached
+
+
 def test_a_patch_finds_weights_that_moved_and_leaves_an_engine_with_other_weights_alone():
     text, weights = b"tensor={ name=v1 }\n" * 2000, np.random.default_rng(0).bytes(400_000)
     patch = patching.make(released := text + weights + text)

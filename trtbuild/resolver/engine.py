@@ -1,9 +1,9 @@
 """The engine stage, and finding the quantized layers that TensorRT has no kernel for."""
 
+import os
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 from trtbuild import files, manifest, progress
@@ -13,7 +13,7 @@ from trtbuild.resolver.calibration import LayoutStage
 from trtbuild.resolver.candidate import Candidate
 from trtbuild.resolver.stage import Stage
 from trtbuild.resolver.values import Built, File
-from trtbuild.runtime import host, worker
+from trtbuild.runtime import addresses, host, worker
 
 
 class EngineBuilder:
@@ -66,7 +66,7 @@ class EngineBuilder:
         tools = self.toolchain
         reads = [
             {name: file.sha256 for name, file in graph.items()},
-            [tools.name, tools.version, tools.capabilities, tools.built_on],
+            [tools.name, tools.version, tools.capabilities, tools.built_on, os.environ.get(addresses.COMPILER_OPTIONS)],
             [self.profiles, self.library_digests, files.sha256_of([self._timing_cache()]), candidate is None],
         ]
 
@@ -91,13 +91,13 @@ class EngineBuilder:
         ]
 
     def _build(self, graph: Mapping[str, File], int8_ops: Collection[str] = ()) -> dict[str, File]:
-        with worker.scratch() as folder:
-            place(graph, folder)
+        with worker.scratch({name: file.pieces for name, file in graph.items()}) as folder:
             if known := self._timing_cache():
                 (folder / manifest.TIMING_CACHE).write_bytes(known)
             worker.call(
                 "builder:build",
                 folder,
+                variables=addresses.environment() if self.toolchain.name != host.FULL else None,
                 runtime=self.toolchain.name,
                 profiles=self.profiles,
                 capabilities=self.toolchain.capabilities,
@@ -165,8 +165,3 @@ def _culprits(names: list[str], builds: Callable[[Collection[str]], bool]) -> li
     ):
         return names
     return _culprits(names[: len(names) // 2], builds) + _culprits(names[len(names) // 2 :], builds)
-
-
-def place(contents: Mapping[str, File], folder: Path) -> None:
-    for name, file in contents.items():
-        files.write_atomically(folder / name, file.pieces)

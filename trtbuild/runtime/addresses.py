@@ -1,11 +1,13 @@
 """Making TensorRT-RTX's engines repeat.
 
 For dynamic shapes it numbers its variables in the order of their addresses, so with address randomisation every engine
-of a CNN differs in a few hundred bytes. On Linux the build therefore runs on a heap of its own, at a fixed address.
+of a CNN differs in a few hundred bytes. On Linux the build therefore runs on a heap of its own, at a fixed address,
+which no other thread touches.
 """
 
 import ctypes
 import mmap
+import os
 import sys
 import threading
 from collections.abc import Callable
@@ -13,10 +15,18 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 T = TypeVar("T")
-# For the process's environment: the new thread gets a heap of its own, and freed chunks merge at once. Otherwise it
-# would reuse what it frees of the main heap, and short-lived strings of varying length would move what follows them.
+# The new thread gets a heap of its own, and freed chunks merge at once. Otherwise it would reuse what it frees of the
+# main heap, and short-lived strings of varying length would move what follows them.
 TUNABLES = "glibc.malloc.arena_max=256:glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0"
+COMPILER_OPTIONS = "__LUNOWUD"  # The variable in which TensorRT's compiler looks for them.
+_SERIAL = "-thread_pool_serialize=on"  # Its pool would race the builder to free each task.
 _CEILING = 0x5000_0000_0000  # Under the program and its libraries.
+
+
+def environment() -> dict[str, str]:
+    """For the process that builds, after any settings of the user's own."""
+    additions = (("GLIBC_TUNABLES", ":", TUNABLES), (COMPILER_OPTIONS, " ", _SERIAL))
+    return {name: f"{os.environ.get(name, '')}{joint}{ours}".lstrip(joint) for name, joint, ours in additions}
 
 
 def at_fixed_addresses(work: Callable[[], T]) -> T:

@@ -6,25 +6,30 @@ import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from trtbuild import files
 from trtbuild.errors import EngineError, InputError
-from trtbuild.runtime import addresses
 
 
 @contextmanager
-def scratch() -> Iterator[Path]:
+def scratch(contents: Mapping[str, files.Buffers] | None = None) -> Iterator[Path]:
     with tempfile.TemporaryDirectory(prefix="trtbuild-") as folder:
+        for name, pieces in (contents or {}).items():
+            files.write_atomically(Path(folder, name), pieces)
         yield Path(folder)
 
 
 class Job:
-    """`target` is `module:function` within this package. It gets `folder` and `arguments`, and returns JSON."""
+    """`target` is `module:function` within this package. It gets `folder` and `arguments`, and returns JSON.
 
-    def __init__(self, target: str, folder: Path, **arguments: Any) -> None:
+    `variables` are added to its environment.
+    """
+
+    def __init__(self, target: str, folder: Path, variables: Mapping[str, str] | None = None, **arguments: Any) -> None:
         self.folder = folder
         (folder / "reply.json").unlink(missing_ok=True)
         (folder / "request.json").write_text(json.dumps({"target": target, "arguments": arguments}))
@@ -38,7 +43,7 @@ class Job:
                 stdout=subprocess.PIPE,
                 bufsize=0,
                 stderr=output,
-                env=_environment(folder),
+                env={**_environment(folder), **(variables or {})},
             )
 
     def __enter__(self) -> "Job":
@@ -83,7 +88,7 @@ def call(target: str, folder: Path, **arguments: Any) -> Any:
 
 def _environment(folder: Path) -> dict[str, str]:
     """RTX's parser opens `libtensorrt_rtx.so` for a plugin, and aborts because the wheel has only `.so.1`."""
-    environment = {**os.environ, "GLIBC_TUNABLES": addresses.TUNABLES, "PYTHONHASHSEED": "0"}
+    environment = {**os.environ, "PYTHONHASHSEED": "0"}
     spec = importlib.util.find_spec("tensorrt_rtx_libs")
     library = Path(spec.origin).with_name("libtensorrt_rtx.so.1") if spec and spec.origin else None
     if library and library.exists():
