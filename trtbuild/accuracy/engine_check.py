@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from trtbuild import files, progress
+from trtbuild import progress
 from trtbuild.accuracy import gate
 from trtbuild.accuracy.comparison import Comparison, batch_of
 from trtbuild.accuracy.gate import Verdict
@@ -45,8 +45,7 @@ class Runner:
     python_path: Sequence[str] = ()
 
     def run(self, cases: Iterable[Case], see: Callable[[Case, Feed], None], measure: bool) -> Latency | None:
-        with worker.scratch() as folder:
-            files.write_atomically(folder / builder.ENGINE, self.engine)
+        with worker.scratch({builder.ENGINE: self.engine}) as folder:
             stored, timed, shapes, batch = list[Case](), None, {}, 0
             for index, case in enumerate(cases):
                 exchange.save(folder / f"feed{index}", case.feed)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 
 import numpy as np
 
@@ -53,8 +54,9 @@ class Judge:
             return parallel.ordered_map(run, self.samples.samples, self.workers, label)
         on_gpu, first = partial(run, execute=self.on_gpu(graph)), self.samples.samples[: witness.SAMPLES]
         truths, seen, _ = zip(*parallel.ordered_map(run, first, self.workers), strict=True)
-        witness.require_alike(truths, seen, [on_gpu(sample)[1] for sample in first])
-        return parallel.ordered_map(on_gpu, self.samples.samples, self.workers, label)
+        witnessed = list(map(on_gpu, first))
+        witness.require_alike(truths, seen, [got for _, got, _ in witnessed])
+        return chain(witnessed, parallel.ordered_map(on_gpu, self.samples.samples[len(first) :], self.workers, label))
 
     def compare(self, typed: Graph, label: str) -> Comparison:
         comparison = Comparison()

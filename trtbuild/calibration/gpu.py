@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from trtbuild import files, parallel, progress
+from trtbuild import parallel, progress
 from trtbuild.calibration import statistics
 from trtbuild.calibration.statistics import Channels, Histogram, Statistics, Watch
 from trtbuild.data.samples import SampleSet
@@ -24,18 +24,15 @@ def measure(network: Network, watch: Watch, samples: SampleSet, loads: Mapping[s
     """`loads` names the runtime and its plugins. Raises EngineError where the GPU cannot do it."""
     given = [each.name for each in network.graph.inputs]
     wanted = [name for name in (*watch.peaks, *watch.histograms) if name not in given]
-    graph = network.graph.with_(outputs=[protos.loose_info(name, network.types[name]) for name in wanted]).pruned()
     first = samples.samples[0].load()
     has_batch = all((protos.dims(network.types[name]) or [1])[0] is None for name in given)
     batch = int(np.clip(_BATCH_VALUES // sum(each.size for each in first.values()), 1, _MOST_BATCH)) if has_batch else 1
-    request = {
+    request: dict[str, Any] = {
         "shapes": {name: first[name].shape for name in given},
         "peaks": watch.peaks,
         "histograms": watch.histograms,
     }
-    with worker.scratch() as folder:
-        for name, pieces in protos.to_files(graph, builder.MODEL).items():
-            files.write_atomically(folder / name, pieces)
+    with worker.scratch(protos.to_files(protos.giving(network.graph, wanted), builder.MODEL)) as folder:
         with worker.Job("reduction:measure", folder, batch=batch, **loads, **request) as job:
             _write_inputs(folder, samples, given, workers)
             with progress.task("Calibrating on the GPU"):

@@ -1,6 +1,6 @@
 """Between a Graph and ONNX's messages and bytes."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 import onnx
@@ -84,6 +84,12 @@ def loose_info(name: str, kind: TypeProto) -> ValueInfoProto:
     if not kind.HasField("tensor_type"):
         return helper.make_value_info(name, kind)
     return helper.make_tensor_value_info(name, kind.tensor_type.elem_type, dims(kind))
+
+
+def giving(graph: Graph, tensors: Iterable[str]) -> Graph:
+    """What of `graph` computes `tensors`, with those as its outputs, and typed as TensorRT's parser needs."""
+    types = infer_types(graph)
+    return graph.with_(outputs=[loose_info(name, types[name]) for name in tensors]).pruned()
 
 
 def detached(node: NodeProto) -> NodeProto:

@@ -105,8 +105,7 @@ class Device:
 
         network, typed = self.model.network, candidate.typed()
         made = {name: typed.by_name[name].output[0] for name in network.layers if name in typed.by_name}
-        types = protos.infer_types(typed)
-        exposed = typed.with_(outputs=[protos.loose_info(name, types[name]) for name in made.values()]).pruned()
+        exposed = protos.giving(typed, made.values())
         try:
             built = self.engines.stage(
                 {name: File.of(p) for name, p in protos.to_files(exposed, manifest.MODEL).items()}, None, "twin"

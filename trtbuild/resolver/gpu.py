@@ -75,11 +75,10 @@ class Gpu:
         is_wanted = self.recipe.calibration.device == "gpu" or (len(samples) >= LEAST_SAMPLES and host.gpu())
         if is_wanted and self.makes_passes and self.obstacle:
             self.give_up(self.obstacle)
-        return bool(is_wanted and self.makes_passes and samples and self._request)
+        return bool(is_wanted and self.makes_passes and samples)
 
     @cached_property
     def _request(self) -> dict[str, Any]:
-        """It reads a stage, which only the resolver's own thread may do: so it is first asked for there."""
         assert not isinstance(self._tools, str)
         return {"runtime": self._tools.name, "plugins": self._plugins(), "python_path": self.recipe.python_path}
 
@@ -93,9 +92,7 @@ class Gpu:
         from trtbuild.graph import protos
         from trtbuild.runtime.remote import RemoteGraph
 
-        types = protos.infer_types(graph)
-        declared = graph.with_(outputs=[protos.loose_info(name, types[name]) for name in graph.output_names])
-        return RemoteGraph(protos.to_files(declared, manifest.MODEL), **self._request)
+        return RemoteGraph(protos.to_files(protos.giving(graph, graph.output_names), manifest.MODEL), **self._request)
 
     def runner(self, graph: "Graph") -> Run:
         """For a float graph, or the simulation of a typed one."""
@@ -113,7 +110,7 @@ class Gpu:
         """In place of a NumPy function: the plugin itself, with an engine for each of its nodes in `graph`."""
         from trtbuild.graph import plugins
 
-        remotes, starting, _ = dict[str, Run](), threading.Lock(), self._request
+        remotes, starting = dict[str, Run](), threading.Lock()
 
         def run(node: Any, inputs: list[Any]) -> list[np.ndarray]:
             alone, feed = plugins.alone(graph, node.name, inputs)

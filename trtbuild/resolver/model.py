@@ -67,9 +67,7 @@ class ModelStages:
         if self.recipe.model.path:
             yield self._file
             return
-        with scratch() as folder:
-            for name, file in self.exported.value.files.items():
-                files.write_atomically(folder / name, file.pieces)
+        with scratch({name: file.pieces for name, file in self.exported.value.files.items()}) as folder:
             yield folder / _EXPORTED
 
     def _read(self) -> "ModelFile":

@@ -5,7 +5,6 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cached_property
 from typing import Any, Generic, TypeVar
 
 from trtbuild import parallel, store
@@ -53,16 +52,19 @@ class Stage(Generic[T]):
         self.context, self.name, self.kind, self._compute = context, name, kind, compute
         self.key = store.key_of(name, reads)
         self._computed = False
+        self._value: T | None = None
         context.records.setdefault(name, StageRecord(True, 0.0))
 
-    @cached_property
+    @property  # Python 3.11's cached_property has one lock for all stages, and a worker may read one within another.
     def value(self) -> T:
         def compute() -> T:
             self._computed = True
             return self._compute()
 
-        with self.context.timed(self.name, lambda: self._computed):
-            return self.context.store.fetch(self.name, self.key, self.kind, compute)
+        if self._value is None:
+            with self.context.timed(self.name, lambda: self._computed):
+                self._value = self.context.store.fetch(self.name, self.key, self.kind, compute)
+        return self._value
 
 
 class PerSample(Generic[T]):

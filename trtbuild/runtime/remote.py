@@ -24,9 +24,7 @@ class RemoteGraph:
     def __init__(self, graph_files: Mapping[str, files.Buffers], **request: Any) -> None:
         stack = ExitStack()
         weakref.finalize(self, stack.close)
-        self._folder, self._turn = stack.enter_context(worker.scratch()), threading.Lock()
-        for name, pieces in graph_files.items():
-            files.write_atomically(self._folder / name, pieces)
+        self._folder, self._turn = stack.enter_context(worker.scratch(graph_files)), threading.Lock()
         self._job = stack.enter_context(worker.Job("remote:serve", self._folder, **request))
 
     def __call__(self, feed: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
