@@ -22,7 +22,7 @@ def measure(samples, axis=None):
     watch = Watch([], {"t": axis})
     recorders = [Recorder(watch, "") for _ in samples]
     for recorder, sample in zip(recorders, samples, strict=True):
-        recorder("t", np.asarray(sample, np.float32))
+        recorder({"t": np.asarray(sample, np.float32)})
     return statistics.merge(watch, [recorder.observation() for recorder in recorders])
 
 

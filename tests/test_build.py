@@ -197,7 +197,7 @@ def test_start_up_and_cached_builds_import_nothing_heavy(project, words, unwante
 
 
 def test_the_kernels_are_compiled_once_and_then_load_without_numba(tmp_path):
-    code = "import sys, numpy; from trtbuild import native; print(native.call('peak_bits', numpy.float32([1, -2]), 2), 'numba' in sys.modules)"
+    code = "import sys, numpy; from trtbuild import native; native.call('add_counts', t := numpy.int64([1]), 1, numpy.int64([0, 1]), 1, numpy.uint32([2])); print(t, 'numba' in sys.modules)"
     environment = {**os.environ, "XDG_CACHE_HOME": str(tmp_path)}
     said = [subprocess.check_output([sys.executable, "-c", code], env=environment, text=True) for _ in range(2)]
-    assert said[0].startswith(f"{0x40000000} ") and said[1] == f"{0x40000000} False\n"
+    assert said == ["[3] True\n", "[3] False\n"]

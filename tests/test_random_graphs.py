@@ -28,6 +28,8 @@ STEPS = [
     "{o}_w = Transpose(square)  {o} = MatMul({a}, {o}_w)",
     "{o} = MatMul(square, {a})",
     "{o} = BatchNormalization({a}, spread, bias, bias, spread)",
+    "{o}_c = Conv({a}, w1, bias)  {o} = BatchNormalization({o}_c, signed, bias, bias, spread)",
+    "{o}_c = Conv({a}, w1)  {o}_m = Mul({o}_c, gains)  {o}_a = Add({o}_m, gains)  {o}_s = Add({o}_a, {b})  {o} = Relu({o}_s)",
     "{o} = Relu({a})",
     "{o} = LeakyRelu({a})",
     "{o}_s = Sigmoid({a})  {o} = Mul({a}, {o}_s)",
@@ -51,6 +53,7 @@ WEIGHTS = {
     "half": np.float32(0.5),
     "bias": normal(16) / 4,
     "spread": np.linspace(0.5, 2, 16, dtype=np.float32),
+    "signed": np.linspace(-1, 2, 16, dtype=np.float32),  # One is 0.
     "gains": np.geomspace(0.2, 4, 16, dtype=np.float32).reshape(16, 1, 1),
 }
 FEEDS = [{"x": normal(1, 16, 8, 8, seed=seed)} for seed in range(4)]
@@ -89,8 +92,9 @@ def test_the_normal_form_and_smoothing_compute_what_the_source_does_within_the_d
         executor.run(feed, recorder)
     measured = statistics.merge(watch, [recorder.observation() for recorder in recorders])
     bounds, every = ranges.all_ranges(network, measured.peaks), Executor(network.graph, {}, network.graph.producer)
-    every.run(FEEDS[0], (seen := {}).__setitem__)
-    assert all(values.max() <= bounds[name] * 1.001 for name, values in seen.items())
+    every.run(FEEDS[0], (seen := {}).update)
+    beyond = [name for name, values in seen.items() if values.max() > bounds[name] * 1.001]
+    assert not beyond, onnx.printer.to_text(onnx.GraphProto(node=model.graph.node))
     samples = SampleSet([Sample("", "", [Record("", {})], lambda feed=feed: feed) for feed in FEEDS])
     tuning = tune(network, watch, measured, samples, set(network.layers), set(), {}, 1)
     assert sqnr(truth, run(as_model(weights.rescaled(network.graph, tuning.rescales)), FEEDS)[0]) > 90

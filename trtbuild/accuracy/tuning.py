@@ -16,7 +16,7 @@ from trtbuild.calibration.observe import Recorder
 from trtbuild.calibration.statistics import Observation, Statistics, Watch
 from trtbuild.data.samples import SampleSet
 from trtbuild.graph import weights
-from trtbuild.graph.executor import Executor
+from trtbuild.graph.executor import Executor, Values
 from trtbuild.graph.layers import Layer, bias_site
 from trtbuild.graph.model import Graph
 from trtbuild.graph.names import Namer
@@ -79,9 +79,9 @@ def tune(
     layers = [
         each for each in Network(graph, network.plugins).layers.values() if each.name in quantized and each.is_matrix
     ]
-    on_cpu = samples.first(_ROW_SAMPLES) if on_gpu else samples
+    on_cpu, cpu_watch = (samples.first(_ROW_SAMPLES), Watch([], {})) if on_gpu else (samples, watch)
     rows = _allocate(layers, measured, len(on_cpu))
-    after = _observe(network.whole(graph), watch, smoothed.multipliers, rows, on_cpu, references, workers)
+    after = _observe(network.whole(graph), cpu_watch, smoothed.multipliers, rows, on_cpu, references, workers)
     if on_gpu:
         exposed, names = _with_multiplied(graph, smoothed.multipliers)
         after = on_gpu(
@@ -146,9 +146,11 @@ def _observe(
     references: Mapping[str, Reference],
     workers: int,
 ) -> Statistics:
-    """Measure the smoothed graph, and fill `rows`."""
-    executor = Executor(graph, references, [*watch.peaks, *watch.histograms])
-    watch = Watch(watch.peaks, dict.fromkeys([*watch.histograms, *(name + _MULTIPLIED for name in multipliers)]))
+    """Fill `rows`, and measure what `watch` names of the smoothed graph."""
+    watched = {*watch.peaks, *watch.histograms}
+    multiplied = {name: name + _MULTIPLIED for name in multipliers if name in watched}
+    executor = Executor(graph, references, watched.union(each.layer.activation for each in rows.values()))
+    watch = Watch(watch.peaks, dict.fromkeys([*watch.histograms, *multiplied.values()]))
     readers: dict[str, list[_Rows]] = {}
     for each in rows.values():
         readers.setdefault(each.layer.activation, []).append(each)
@@ -157,12 +159,14 @@ def _observe(
         sample = samples.samples[index]
         recorder = Recorder(watch, sample.where)
 
-        def see(name: str, values: np.ndarray) -> None:
-            recorder(name, values)
-            if name in multipliers:
-                recorder(name + _MULTIPLIED, multipliers[name](values))
-            for each in readers.get(name, ()):
-                each.record(index, values, multipliers.get(name))
+        def see(tensors: Values) -> None:
+            recorder(
+                {name: values for name, values in tensors.items() if name in watched}
+                | {multiplied[name]: multipliers[name](tensors[name]) for name in tensors if name in multiplied}
+            )
+            for name, values in tensors.items():
+                for each in readers.get(name, ()):
+                    each.record(index, values, multipliers.get(name))
 
         executor.run(sample.load(), see)
         return recorder.observation()

@@ -17,7 +17,6 @@ from trtbuild.runtime import builder, exchange, reduction, worker
 
 _BATCH_VALUES = 10_000_000  # Input values in one batch: 64 ImageNet pictures.
 _MOST_BATCH = 64
-_INFINITY_BIN = 0x7F80
 
 
 def measure(network: Network, watch: Watch, samples: SampleSet, loads: Mapping[str, Any], workers: int) -> Statistics:
@@ -73,7 +72,7 @@ def _statistics(watch: Watch, found: Mapping[str, np.ndarray], reply: Mapping[st
     histograms = {}
     for name in watch.histograms:
         counts = found[f"histogram {name}"]
-        if counts[_INFINITY_BIN:].any():
+        if counts[statistics.INFINITY_BIN :].any():
             raise EngineError(f"{name!r} is not finite there")  # The CPU's pass will name the sample.
         least = max(statistics.bin_of(peaks[name]) - statistics.WINDOW, 0) + 1
         histograms[name] = Histogram.of(counts, least, peaks[name])

@@ -1,24 +1,13 @@
 """Reducing one sample's activations to statistics, on the CPU."""
 
 import math
-import struct
 from collections.abc import Mapping
-from dataclasses import dataclass
 
 import numpy as np
 
 from trtbuild import native
-from trtbuild.calibration.statistics import WINDOW, Observation, Watch
+from trtbuild.calibration.statistics import INFINITY_BIN, WINDOW, Observation, Watch
 from trtbuild.errors import InputError
-
-
-@dataclass(frozen=True)
-class Reduced:
-    peak: float
-    shape: tuple[int, ...]
-    first: int = 0
-    counts: np.ndarray | None = None
-    moments: np.ndarray | None = None
 
 
 def split_at(shape: tuple[int, ...], axis: int | None) -> tuple[int, int, int]:
@@ -29,57 +18,46 @@ def split_at(shape: tuple[int, ...], axis: int | None) -> tuple[int, int, int]:
     return math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :])
 
 
-def not_finite(tensor: str, sample: str) -> InputError:
-    return InputError(
-        f"Cannot calibrate {tensor!r}: the sample {sample} makes it NaN or infinite in the float model. "
-        "Check that sample, and that the recipe's preprocessing matches the model's training."
-    )
-
-
 class Recorder:
-    """An executor's observer for one sample."""
+    """An executor's observer for one sample.
+
+    A part's tensors go to the kernel together, because after each call a thread must win back the interpreter's lock.
+    """
 
     def __init__(self, watch: Watch, sample: str) -> None:
-        self.watch, self.sample = watch, sample
-        self.seen: dict[str, Reduced] = {}
+        self.axes, self.sample = watch.histograms, sample
+        self.shapes: dict[str, list[int]] = {}
+        self._rows, self._counts = [np.zeros((0, 7), np.int64)], [np.zeros(0, np.uint32)]
+        self._moments = [np.zeros((3, 0), np.float32)]
 
-    def __call__(self, name: str, tensor: np.ndarray) -> None:
-        values = np.asarray(tensor, np.float32, order="C")
-        if name not in self.watch.histograms:
-            self.seen[name] = Reduced(_as_float(native.call("peak_bits", values, values.size)), values.shape)
-            return
-        axis = self.watch.histograms[name]
-        sizes = split_at(values.shape, axis)
-        moments = np.zeros((3, sizes[1]), np.float32)
-        top = native.call("channel_moments", values, values, *sizes, moments, moments)
-        if not math.isfinite(peak := _as_float(top)):
-            raise not_finite(name, self.sample)
-        floor = max((top >> 16) - WINDOW, 0)
-        counts = np.empty((top >> 16) - floor + 1, np.uint32)
-        first = native.call("count_bins", values, values.size, floor, len(counts), counts)
-        self.seen[name] = Reduced(peak, values.shape, floor + first, counts[first:], None if axis is None else moments)
+    def __call__(self, tensors: Mapping[str, np.ndarray]) -> None:
+        arrays = {name: np.asarray(each, np.float32, order="C") for name, each in tensors.items()}
+        rows = [
+            (each.ctypes.data, *(split_at(each.shape, self.axes[name]) if name in self.axes else (1, 0, each.size)))
+            for name, each in arrays.items()
+        ]
+        given = np.array(rows, np.int64).reshape(-1, 4)
+        moments = np.zeros((3, width := sum(row[2] for row in rows)), np.float32)
+        counts, found = np.empty(len(rows) * WINDOW, np.uint32), np.zeros((len(rows), 3), np.int64)
+        native.call("summarize", given, len(rows), moments, width, counts, found, WINDOW)
+        for name, peak in zip(arrays, found[:, 0].tolist(), strict=True):
+            if peak >> 16 >= INFINITY_BIN:
+                raise InputError(
+                    f"Cannot calibrate {name!r}: the sample {self.sample} makes it NaN or infinite in the float model. "
+                    "Check that sample, and that the recipe's preprocessing matches the model's training."
+                )
+            self.shapes[name] = list(arrays[name].shape)
+        self._rows.append(np.concatenate([given, found], axis=1))
+        self._counts.append(counts[: found[:, 2].sum()])
+        self._moments.append(moments)
 
     def observation(self) -> Observation:
-        return observation_of(self.watch, self.seen)
-
-
-def observation_of(watch: Watch, seen: Mapping[str, Reduced]) -> Observation:
-    every = [seen[name] for name in (*watch.peaks, *watch.histograms)]
-    sizes, counts, moments = [], [np.zeros(0, np.uint32)], [np.zeros((3, 0), np.float32)]
-    for each in every[len(watch.peaks) :]:
-        assert each.counts is not None
-        width = 0 if each.moments is None else each.moments.shape[1]
-        sizes.append((each.first, len(each.counts), width, math.prod(each.shape) // max(width, 1)))
-        counts.append(each.counts)
-        moments += [] if each.moments is None else [each.moments]
-    return Observation(
-        np.array([each.peak for each in every], np.float32),
-        np.array(sizes, np.int64).reshape(-1, 4),
-        np.concatenate(counts),
-        np.concatenate(moments, axis=1),
-        [list(each.shape) for each in every],
-    )
-
-
-def _as_float(bits: int) -> float:
-    return struct.unpack("f", struct.pack("I", bits))[0]
+        _, outer, channels, inner, peaks, first, bins = np.concatenate(self._rows).T
+        return Observation(
+            self.shapes,
+            peaks.astype(np.uint32).view(np.float32),
+            np.column_stack([first, bins])[channels > 0],
+            np.concatenate(self._counts),
+            np.column_stack([channels, outer * inner])[channels > 0],
+            np.concatenate(self._moments, axis=1),
+        )

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 import numpy as np
 
 BINS = 1 << 15
+INFINITY_BIN = 0x7F80
 WINDOW = 24 * 128  # Bins counted below a tensor's largest: 24 octaves. Smaller values count as zero.
 
 
@@ -67,18 +68,20 @@ class Watch:
 
 @dataclass(frozen=True)
 class Observation:
-    """One sample's statistics, in a few flat arrays that are quick to store. Tensors are in the Watch's order."""
+    """One sample's statistics, in a few flat arrays that are quick to store. Tensors are in the order of `shapes`."""
 
-    peaks: np.ndarray  # Of `Watch.peaks`, then of `Watch.histograms`.
-    sizes: np.ndarray  # For each histogram: its first bin, its bins, its channels, and the values in a channel.
+    shapes: dict[str, list[int]]
+    peaks: np.ndarray
+    spans: np.ndarray  # For each histogram: its first bin, and how many bins it has in `counts`.
     counts: np.ndarray
+    widths: np.ndarray  # For each histogram: how many channels it has in `moments`, and the values in one.
     moments: np.ndarray  # Peaks, dips and sums of squares, [3, all channels].
-    shapes: list[list[int]]
 
 
 def merge(watch: Watch, observations: Iterable[Observation]) -> Statistics:
     """Floats are summed in the order given."""
-    names = [*watch.peaks, *watch.histograms]
+    from trtbuild import native
+
     # A bare map takes memory only where it is written, which is a tenth of the bins.
     counts = np.frombuffer(mmap.mmap(-1, 8 * BINS * len(watch.histograms) + 8), np.int64)[1:].reshape(-1, BINS)
     least = np.full(len(counts), BINS)
@@ -90,20 +93,16 @@ def merge(watch: Watch, observations: Iterable[Observation]) -> Statistics:
         seconds = np.maximum(seconds, np.minimum(tops, seen.moments[0]))
         tops, dips = np.maximum(tops, seen.moments[0]), np.maximum(dips, seen.moments[1])
         squares += seen.moments[2]
-        values += seen.sizes[:, 3]
-        least = np.where(seen.sizes[:, 1], np.minimum(least, seen.sizes[:, 0]), least)
-        wide, end = seen.counts.astype(np.int64), 0
-        for total, (start, bins) in zip(counts, seen.sizes[:, :2].tolist(), strict=True):
-            total[start : start + bins] += wide[end : (end := end + bins)]
-    peak_of, widths = dict(zip(names, peaks.tolist(), strict=True)), first.sizes[:, 2]
-    by_tensor = (np.split(each, np.cumsum(widths))[:-1] for each in (tops, seconds, dips, squares))
+        values += seen.widths[:, 1]
+        least = np.where(seen.spans[:, 1], np.minimum(least, seen.spans[:, 0]), least)
+        native.call("add_counts", counts, BINS, seen.spans, len(counts), seen.counts)
+    peak_of = dict(zip(first.shapes, peaks.tolist(), strict=True))
+    rows = {name: row for row, name in enumerate(filter(watch.histograms.__contains__, first.shapes))}
+    by_tensor = (np.split(each, np.cumsum(first.widths[:, 0]))[:-1] for each in (tops, seconds, dips, squares))
+    channels = list(itertools.starmap(Channels, zip(*by_tensor, values.tolist(), strict=True)))
     return Statistics(
-        peak_of,
-        {name: Histogram.of(counts[i], least[i], peak_of[name]) for i, name in enumerate(watch.histograms)},
-        {
-            name: Channels(top, second, dip, square, count)
-            for name, top, second, dip, square, count in zip(watch.histograms, *by_tensor, values.tolist(), strict=True)
-            if len(top)
-        },
-        dict(zip(names, first.shapes, strict=True)),
+        {name: peak_of[name] for name in (*watch.peaks, *watch.histograms)},
+        {name: Histogram.of(counts[rows[name]], least[rows[name]], peak_of[name]) for name in watch.histograms},
+        {name: channels[rows[name]] for name, axis in watch.histograms.items() if axis is not None},
+        first.shapes,
     )

@@ -17,8 +17,8 @@ from trtbuild.graph.model import Graph, is_custom, reads
 from trtbuild.graph.plugins import Reference
 from trtbuild.interface import Feed
 
-Observer = Callable[[str, np.ndarray], None]
 Values = dict[str, Any]
+Observer = Callable[[Values], None]
 
 # A part ends at any of these. They bound the copies made while a session loads, the activations alive at once,
 # and the time of ONNX Runtime's optimiser, which grows faster than the graph.
@@ -90,7 +90,10 @@ class Part:
 
 
 class Executor:
-    """Runs `graph`, and shows an observer each tensor of `observed`. A new part begins at each node of `starts`."""
+    """Runs `graph`, and shows an observer the tensors of `observed`, a part's at a time and always in one order.
+
+    A new part begins at each node of `starts`.
+    """
 
     def __init__(
         self,
@@ -159,13 +162,11 @@ class Executor:
         """The graph's outputs. With `start`, `feed` holds all that is alive before that part."""
         values = dict(feed)
         if observer:
-            for name in self.observed.intersection(feed):
-                observer(name, feed[name])
+            observer({name: feed[name] for name in sorted(self.observed.intersection(feed))})
         for part in self.parts[start:]:
             made = part.run(values)
             if observer:
-                for name in self.observed.intersection(made):
-                    observer(name, made[name])
+                observer({name: made[name] for name in part.outputs if name in self.observed})
             values = advanced(values, made, part)
         return {name: values[name] if name in values else self.graph.array(name) for name in self.graph.output_names}
 
