@@ -1,7 +1,7 @@
 """Running a typed graph on samples, beside the float model's outputs for them."""
 
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain
 
@@ -22,7 +22,7 @@ from trtbuild.graph.writer import typed_graph
 from trtbuild.interface import Feed
 from trtbuild.plan import Plan
 
-_PROBED_VALUES = 1 << 21  # Of outputs: with that many, more samples tell no more about a layer's noise.
+_PROBED_VALUES = 1 << 20  # Of outputs: with that many, more samples tell no more about a layer's noise.
 Outputs = dict[str, np.ndarray]
 Truth = Callable[[Sample], Outputs]
 
@@ -35,6 +35,7 @@ class Judge:
     truth: Truth  # The source model's outputs for one of `samples`.
     workers: int
     on_gpu: Callable[[Graph], Callable[[Feed], Outputs]] | None = None  # Runs a whole graph there.
+    _costs: dict[Hashable, float] = field(default_factory=dict)
 
     def _guided_feed(self, sample: Sample, truth: Outputs) -> Feed:
         return {**sample.load(), **{name: truth[name] for name in self.network.chosen}}
@@ -83,4 +84,4 @@ class Judge:
         count = max(min(round(passes * 2 / max(len(starts), 1)), _PROBED_VALUES // max(values, 1) + 1, 32), 2)
         feeds = [self._guided_feed(sample, self.truth(sample)) for sample in self.samples.samples[:count]]
         groups = {name: list(output.groups()) for name, output in comparison.outputs.items()}
-        return probe.probe(exact, rounded, set(starts), feeds, groups, self.references, self.workers)
+        return probe.probe(exact, rounded, set(starts), feeds, groups, self.references, self.workers, self._costs)

@@ -5,10 +5,12 @@ twin and only the parts after it are run again. The samples are fewer for a deep
 as much as two passes over the calibration data.
 """
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+import pickle
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from functools import partial
 
 import numpy as np
+import xxhash
 
 from trtbuild import parallel, progress
 from trtbuild.accuracy.comparison import Group, as_rows, batch_of, decibels
@@ -34,8 +36,12 @@ def probe(
     groups: Mapping[str, list[Group]],
     references: Mapping[str, Reference],
     workers: int,
+    costs: dict[Hashable, float],
 ) -> Diagnosis:
-    """`exact` and `rounded` are one graph in float and as planned, with the same names for the same tensors."""
+    """`exact` and `rounded` are one graph in float and as planned, with the same names for the same tensors.
+
+    `costs` is kept between probes of the same `exact` and `feeds`, so that a twin that is unchanged costs no more runs.
+    """
     executor = Executor(exact, references, starts=starts)
     truths = list(parallel.ordered_map(executor.run, feeds, workers))
     states: list[tuple[Values, Values]] = [(dict(feed), dict(feed)) for feed in feeds]  # In float, and as planned.
@@ -44,9 +50,10 @@ def probe(
         clean, running = states[sample]
         made, alone, so_far = part.run(clean), twin({**feeds[sample], **clean}), twin({**feeds[sample], **running})
         states[sample] = advanced(clean, made, part), advanced(running, so_far, part)
-        outputs = executor.run(advanced(clean, alone, part), start=index + 1)
-        cost = _cost(truths[sample], outputs, groups, batch_of(feeds[sample]))
-        return np.array([cost, *_energies(made, alone), _energies(made, so_far)[1]])
+        if (key := (sample, *alone, _digest(alone))) not in costs:
+            outputs = executor.run(advanced(clean, alone, part), start=index + 1)
+            costs[key] = _cost(truths[sample], outputs, groups, batch_of(feeds[sample]))
+        return np.array([costs[key], *_energies(made, alone), _energies(made, so_far)[1]])
 
     parts = []
     with progress.task("Ranking layers", len(executor.parts)) as advance, np.errstate(all="ignore"):
@@ -60,6 +67,10 @@ def probe(
             parts.append(PartError([node.name for node in part.nodes], cost, *ratios))
             advance()
     return Diagnosis(parts, len(feeds))
+
+
+def _digest(values: Values) -> bytes:
+    return xxhash.xxh3_128_digest(pickle.dumps(list(values.values())))
 
 
 def _cost(truth: Values, got: Values, groups: Mapping[str, list[Group]], batch: int) -> float:
