@@ -139,6 +139,8 @@ def _family(network: Network, start: Layer, fixed: Collection[str]) -> _Family |
                 if (_trailing(layer), layer.channels) != (trailing, start.channels) or tensor in node.input[2:]:
                     return None
                 family.readers.append(layer)
+            elif node.op_type in ("Add", "Sub") and any(name in graph.weights for name in node.input):
+                waiting.append((node.output[0], trailing))  # Its constant is scaled too.
             elif node.op_type != "Shape":
                 after = 0 if node.op_type == "Flatten" else trailing
                 if (tensor, trailing) not in (_commuting_inputs(network, node, after) or ()):
