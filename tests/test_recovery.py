@@ -1,9 +1,14 @@
+import dataclasses
+
 import numpy as np
 import pytest
-from kit import IMAGE, chain, convnet, feeder_of, graph, normal, run, weight
+from kit import IMAGE, chain, constants, convnet, feeder_of, graph, normal, run, weight
 
-from trtbuild.accuracy import rounding
+from trtbuild.accuracy import probe, rounding
 from trtbuild.graph.layers import Layer
+from trtbuild.recipe.compose import Composer
+from trtbuild.resolver.planner import Planner
+from trtbuild.resolver.resolve import Resolver
 
 GAINS = np.geomspace(0.01, 10, 16, dtype=np.float32)
 
@@ -21,6 +26,13 @@ def test_smoothing_folds_into_the_layer_before_and_adds_no_node(project):
     )
     assert gain_from_recovery(project, model) > 15
     assert feeder_of(project.built, "b/int8").name == "Relu_b"
+
+
+def test_smoothing_folds_through_a_bias_that_is_a_node_of_its_own(project):
+    body = "m = Mul(t, gains)  n = Add(m, gains)  r = Relu(n)  y = Conv(r, last)"
+    model = convnet(body, gains=GAINS[:, None, None], last=weight(16, 16, 1, 1) / GAINS[:, None, None])
+    assert gain_from_recovery(project, model) > 15
+    assert feeder_of(project.built, "r/int8").name == "Relu_r"
 
 
 def test_smoothing_that_cannot_be_folded_is_a_counted_multiply(project):
@@ -92,3 +104,33 @@ def test_pixels_are_centred_with_the_first_layers_padding_moved_before_the_offse
     project.write(model, pixels, target="tensorrt").build()
     assert feeder_of(project.built, "x/scaled").op_type == "Pad" and project.worst_sqnr(pixels) > 39
     assert "x/padded" in (project.out / "calibration.table").read_text()
+
+
+@pytest.mark.parametrize(
+    "norm", ["n = BatchNormalization(t, one, zero, zero, variance)", "m = Mul(t, small)  n = Add(m, offset)"]
+)
+def test_the_range_before_a_batch_normalisation_is_known_though_it_is_not_observed_and_is_smoothed(project, norm):
+    """The one channel that overflows is also the largest after the normalisation, so smoothing shrinks it."""
+    gains = np.float32([4e4, *[30] * 15])
+    model = convnet(
+        f"{norm}  r = Relu(n)  y = Conv(r, last)",
+        wb=weight(16, 16, 3, 3) * gains[:, None, None, None],
+        last=weight(16, 16, 1, 1) * 30 / gains[:, None, None],
+        **{"one": np.ones(16, "f4"), "zero": np.zeros(16, "f4"), "variance": np.full(16, 900, "f4")},
+        **{"small": np.full((16, 1, 1), 1 / 30, "f4"), "offset": np.zeros((16, 1, 1), "f4")},
+    )
+    calibration = Resolver(Composer(project.write(model).recipe).recipe()).calibration
+    trunk = convnet("y = Identity(t)", wb=constants(model)["wb"])
+    peak = run(trunk, [sample.load() for sample in calibration.data.calibration.samples])[0].max()
+    assert "t" not in calibration.measured().peaks and calibration.tuning.value.rescales
+    assert calibration.scales.value.ranges["t"] == pytest.approx(peak, rel=1e-3) and peak > 65504
+
+
+def test_a_second_ranking_runs_again_only_the_layers_that_changed(project, monkeypatch):
+    resolver = Resolver(Composer(project.write(chain(8)).recipe).recipe())
+    planner, judge = Planner(resolver.calibration), resolver.checker.judge(resolver.data.calibration)
+    changed, runs, real = planner.plan({"Conv_t4": ("fp16", "")}), [], probe._cost
+    fresh = dataclasses.replace(judge, _costs={}).diagnose(changed, judge.signals(), 8)
+    judge.diagnose(planner.plan({}), judge.signals(), 8)
+    monkeypatch.setattr(probe, "_cost", lambda *each: runs.append(1) or real(*each))
+    assert judge.diagnose(changed, judge.signals(), 8) == fresh and 0 < len(runs) <= 2 * fresh.samples

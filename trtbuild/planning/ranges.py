@@ -9,10 +9,11 @@ from onnx import NodeProto
 from trtbuild.calibration.statistics import Watch
 from trtbuild.graph.model import DQ, Q, is_custom
 from trtbuild.graph.network import Network
-from trtbuild.planning import placement
+from trtbuild.planning import batchnorm, placement
 
 _WITHIN_ONE = frozenset({"Cos", "Erf", "HardSigmoid", "Sigmoid", "Sign", "Sin", "Softmax", "Softsign", "Tanh"})
 _LARGEST_BIAS = 64  # A larger constant, such as a mask, would say little of what it is added to.
+_MULTIPLYING = ("BatchNormalization", "Mul")
 _ARITHMETIC = {"Add": operator.add, "Div": operator.truediv, "Mul": operator.mul}
 # Their results are no larger than their inputs.
 _WITHIN_INPUTS = frozenset(
@@ -74,18 +75,23 @@ def _scalar(network: Network, node: NodeProto) -> float | None:
 def _is_fused(network: Network, tensor: str) -> bool:
     """Whether the range follows from that of the tensor's one reader. Observing it would split a fused kernel.
 
-    That reader is a bias, a scalar factor, or a ReLU (perhaps after a residual Add). An overflow above shows in a
-    ReLU's output, and one below is cut off there.
+    That reader is a bias, a scalar factor, a batch normalisation, or a ReLU (perhaps after a residual Add). An overflow
+    above shows in a ReLU's output, and one below is cut off there.
     """
     graph = network.graph
     reader, source = graph.only_consumer(tensor), graph.producer.get(tensor)
     if reader is None or source is None or not network.can_run(reader.output[0]):
         return False
-    if reader.op_type == "Add" and source.op_type == "Conv":
-        reader = graph.only_consumer(reader.output[0])
-        return reader is not None and reader.op_type == "Relu" and network.can_run(reader.output[0])
-    if reader.op_type == "Add" and source.name in network.layers:
-        return any(name in graph.weights and constant_range(network, name) < _LARGEST_BIAS for name in reader.input)
+    if batchnorm.find(network, reader):
+        return True
+    if reader.op_type == "Add":
+        # Of two convolutions that are added, the second is observed: the first is bounded by it.
+        convolved = next((name for name in reader.input if batchnorm.is_convolved(network, name)), None) == tensor
+        last = graph.only_consumer(reader.output[0])
+        if convolved and last is not None and last.op_type == "Relu" and network.can_run(last.output[0]):
+            return True
+        is_bias = any(name in graph.weights and constant_range(network, name) < _LARGEST_BIAS for name in reader.input)
+        return is_bias and (convolved or source.name in network.layers)
     is_scaled = source.op_type == reader.op_type == "Mul" and _scalar(network, reader) is not None
     return reader.op_type == "Relu" or (is_scaled and _scalar(network, source) is None)
 
@@ -97,23 +103,37 @@ def all_ranges(network: Network, peaks: Mapping[str, float]) -> dict[str, float]
     def bound(name: str) -> float:
         return constant_range(network, name) if name in graph.weights else ranges.get(name, 0.0)
 
-    for node in reversed(graph.nodes):
-        for name in node.output:
-            if name not in ranges and network.is_activation(name) and _is_fused(network, name):
-                reader = graph.consumers[name][0]
-                if (after := ranges.get(reader.output[0])) is not None:
-                    other = sum(bound(other) for other in reader.input if other != name)
-                    ranges[name] = after / other if reader.op_type == "Mul" else after + other
-    for node in graph.nodes:
-        unknown = [name for name in node.output if name not in ranges and network.is_activation(name)]
-        if unknown and node.op_type in _WITHIN_ONE:
-            ranges |= dict.fromkeys(unknown, 1.0)
-        elif unknown and (scalar := _scalar(network, node)):
-            ranges[unknown[0]] = _ARITHMETIC[node.op_type](bound(node.input[0]), scalar)
-        elif unknown and network.can_run(unknown[0]):
+    unseen = [name for name in graph.producer if name not in ranges and network.is_activation(name)]
+    fused = {name: None for name in unseen if _is_fused(network, name)}
+    for name in unseen:
+        node = graph.producer[name]
+        if name in fused or not network.can_run(name):
+            continue
+        if node.op_type in _WITHIN_ONE:
+            ranges[name] = 1.0
+        elif scalar := _scalar(network, node):
+            ranges[name] = _ARITHMETIC[node.op_type](bound(node.input[0]), scalar)
+        else:
             sources = [node.input[0]] if node.op_type != DQ else graph.producer.get(node.input[0], node).input[:1]
-            ranges |= dict.fromkeys(unknown, max(map(bound, node.input if node.op_type == "Concat" else sources)))
+            ranges[name] = max(map(bound, node.input if node.op_type == "Concat" else sources))
+    for name in reversed(fused):
+        reader = graph.consumers[name][0]
+        after, other = bound(reader.output[0]), sum(bound(other) for other in reader.input if other != name)
+        if norm := batchnorm.find(network, reader):
+            ranges[name] = norm.input_range(network, ranges[norm.layer.activation], after)
+        else:
+            ranges[name] = after / other if reader.op_type == "Mul" else after + other
     return ranges
+
+
+def before_rescaling(network: Network, peaks: Mapping[str, float], rescaled: Iterable[str]) -> dict[str, float]:
+    """The ranges of what enters the `rescaled` nodes that multiply, from the `peaks` of the graph without smoothing.
+
+    Smoothing leaves those tensors as they were, but their ranges no longer follow from what comes after them.
+    """
+    nodes = [node for node in map(network.graph.by_name.__getitem__, rescaled) if node.op_type in _MULTIPLYING]
+    ranges = all_ranges(network, peaks) if nodes else {}
+    return {node.input[0]: ranges[node.input[0]] for node in nodes if node.input[0] in ranges}
 
 
 def constant_range(network: Network, name: str) -> float:

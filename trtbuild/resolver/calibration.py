@@ -178,12 +178,21 @@ class CalibrationStages:
         keys = [stage and stage.key for stage in (self.layout.stage, self.statistics, self.tuning)]
         return Stage(self.context, "scales", Scales, [keys, self.recipe.algorithm], self._choose_scales)
 
-    def _choose_scales(self) -> Scales:
-        """Each source overrules the one before: the measured peak, the algorithm, the table, an override."""
+    def _ranges(self) -> dict[str, float] | None:
         from trtbuild.planning import ranges
 
+        if self.statistics is None:
+            return None
+        network, peaks = self.model.network, self.statistics.value.peaks
+        if self.tuning:
+            rescaled = [each.node for each in self.tuning.value.rescales]
+            peaks = ranges.before_rescaling(network, peaks, rescaled) | self.tuning.value.statistics.peaks
+        return ranges.all_ranges(network, peaks)
+
+    def _choose_scales(self) -> Scales:
+        """Each source overrules the one before: the measured peak, the algorithm, the table, an override."""
         measured, settings, match = self.measured(), self.layout.pins.tensors, self.layout.match
-        peaks = ranges.all_ranges(self.model.network, measured.peaks) if measured else None
+        peaks = self._ranges()
         if not self.recipe.precision.quantizes:
             return Scales({}, {}, [], peaks, [])
         default = self.recipe.algorithm
