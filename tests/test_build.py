@@ -161,6 +161,11 @@ def test_a_product_that_turing_takes_only_in_half_precision_goes_there(project):
     ]
 
 
+def test_a_model_of_such_products_alone_is_pointed_to_full_tensorrt(project):
+    model = graph("(float[1,64] x) => (float[1,64] y)", "y = Gemm(x, w)", w=(64, 64))
+    assert "target.runtime=full" in project.write(model).refusal("target=t4", code=3)
+
+
 def test_asking_for_full_tensorrt_without_it_exits_5(project):
     assert "pip install tensorrt" in project.write().refusal("target=full", code=5)
 

@@ -9,7 +9,10 @@ from trtbuild.recipe.schema import QUANTIZED, Recipe
 from trtbuild.resolver.candidate import Candidate
 from trtbuild.resolver.device import Device
 from trtbuild.resolver.values import Built, Verified
+from trtbuild.runtime import host
 from trtbuild.version import VERSION
+
+NO_KERNEL = "has no quantized kernel for it"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,10 +66,12 @@ def manifest_of(outcome: Outcome, device: Device, calibrated_on: str | None) -> 
 
 def failure_message(record: Manifest, recipe: Recipe, headline: str, faults: Collection[str]) -> str:
     worst = [f"{part.nodes[0]} ({share:.0%})" for part, share in record.diagnosis.ranked()[:5] if share >= 0.01]
+    lacks_kernels = any(layer.reason == f"{host.RTX} {NO_KERNEL}" for layer in record.layers.values())
     options = [
         *["set recovery.enabled=true"] * (not recipe.recovery.enabled),
         *["relax the overrides"] * bool(recipe.precision.overrides),
         *["check calibration.table"] * bool(recipe.calibration.table),
+        *["build with full TensorRT, which has other kernels (target.runtime=full)"] * lacks_kernels,
         "give more, or more typical, calibration samples",
         f"use precision.default={'fp16' if recipe.precision.default in QUANTIZED else 'fp32'}",
     ]

@@ -21,7 +21,7 @@ from trtbuild.resolver.engine import EngineBuilder
 from trtbuild.resolver.folder import OutputFolder
 from trtbuild.resolver.gpu import Gpu
 from trtbuild.resolver.model import ModelStages
-from trtbuild.resolver.outcome import Outcome, failure_message, manifest_of
+from trtbuild.resolver.outcome import NO_KERNEL, Outcome, failure_message, manifest_of
 from trtbuild.resolver.result import BuildResult
 from trtbuild.resolver.stage import Context
 from trtbuild.resolver.values import Built, File
@@ -145,7 +145,7 @@ class Resolver:
                         f"{next(iter(built.refused.values()))}\nRemove the override, or the model's own Q/DQ, "
                         f"at {listed(list(built.refused))}."
                     )
-                floated |= dict.fromkeys(built.refused, f"{self.engines.toolchain.name} has no quantized kernel for it")
+                floated |= dict.fromkeys(built.refused, f"{self.engines.toolchain.name} {NO_KERNEL}")
             else:
                 outcome = self.verified(candidate, built)
                 return self._fastest(outcome) if self.recipe.recovery.objective == "latency" else outcome
