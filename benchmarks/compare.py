@@ -4,15 +4,20 @@ Usage: compare.py [--tools A,B] [--no-scores] [NAME ...]
 
 Each tool is a whole process with a cold cache. All get the same samples: the peers, and `trtbuild-entropy`, which does
 the peers' work, get them preprocessed in one .npz. `trtbuild` is the default build, from the files to a checked engine.
-`trtbuild-int8` is that with every layer held in INT8 and the gate opened, to compare accuracy at the peers' share.
+`trtbuild-int8` is that with every layer held in INT8 and the gate opened, to compare accuracy at the peers' share;
+it reuses the default build's cache, and is not timed. Each result goes to standard error as it comes.
 """
 
 import argparse
+import json
+import sys
+from dataclasses import asdict
 from pathlib import Path
 
+import numpy as np
 import peers
+import tables
 from common import (
-    HERE,
     ON_ARRAYS,
     PEER_MODEL,
     SAMPLES,
@@ -27,6 +32,7 @@ from common import (
     trtbuild,
 )
 from scoring import Scorer
+from tables import Result
 
 from trtbuild.recipe.compose import as_words
 
@@ -39,53 +45,61 @@ TOOLS = [
 REPEATED_UNDER_SECONDS = 5  # Shorter runs are noisier, and take the median of three.
 
 
-def run(tool: str, recipe: Path, model: Path) -> tuple[Cost, Path | None, str]:
+def run(tool: str, recipe: Path, model: Path) -> tuple[Cost, Path | None, float]:
     """The cost, the graph that was written, and the seconds of the pass over the samples where they are known."""
 
     def once() -> Cost:
         if tool == "trtbuild-int8":
             pinned = [{"layers": list(resolver_for(recipe).model.network.layers), "precision": "int8"}]
             words = as_words({"precision.overrides": pinned, "validation.min_sqnr": -99, "target": "onnx"})
-            return trtbuild("build", recipe, *words)
+            return trtbuild("build", recipe, *words, cold=False)
         if tool.startswith("trtbuild"):
             return trtbuild("build", recipe, *(ON_ARRAYS if tool != "trtbuild" else ()))
         return peer(tool, model, SAMPLES)
 
-    cost = once()
-    if cost.seconds < REPEATED_UNDER_SECONDS:
-        cost = sorted([cost, once(), once()], key=lambda each: each.seconds)[1]
-    if tool == "floor":
-        return cost, None, f"{float(PEER_MODEL.read_text()):.2f}"
-    if tool.startswith("trtbuild"):
-        return cost, WORK / "out/model.onnx", f"{manifest()['stages']['statistics']['seconds']:.2f}"
-    return cost, PEER_MODEL, ""
+    def measured() -> tuple[Cost, Path | None, float]:
+        cost = once()
+        if tool == "floor":
+            return cost, None, float(PEER_MODEL.read_text())
+        if tool.startswith("trtbuild"):
+            return cost, WORK / "out/model.onnx", manifest()["stages"]["statistics"]["seconds"]
+        return cost, PEER_MODEL, 0.0
+
+    first = measured()
+    if first[0].seconds > REPEATED_UNDER_SECONDS or tool == "trtbuild-int8":
+        return first
+    return sorted([first, measured(), measured()], key=lambda each: each[0].seconds)[1]
 
 
-def line(*cells: object) -> None:
-    print("|", " | ".join(map(str, cells)), "|", flush=True)
+def result_of(tool: str, recipe: Path, model: Path, scorer: Scorer | None) -> Result:
+    result = Result(recipe.stem, tool, len(next(iter(np.load(SAMPLES).values()))))
+    try:
+        cost, written, result.pass_seconds = run(tool, recipe, model)
+        result.seconds, result.gigabytes = cost.seconds, cost.gigabytes
+        if scorer:
+            result.scored_on, result.figures = len(scorer.feeds), scorer.figures(written)
+    except Failed as error:
+        result.failure = error.args[0]
+        print(error.args[-1], file=sys.stderr)
+    except Exception as error:  # A peer may write a graph that does not run.
+        result.failure = "does not run"
+        print(error, file=sys.stderr)
+    return result
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", default=sorted(path.stem for path in HERE.glob("recipes/*.yaml")))
+    parser.add_argument("names", nargs="*", default=list(tables.MODELS))
     parser.add_argument("--tools", type=lambda text: text.split(","), default=TOOLS)
     parser.add_argument("--no-scores", action="store_true")
-    arguments = parser.parse_args()
-    columns = ["model", "tool", "s", "GB", "pass, s", "metric", "agreement", "SQNR, dB", "INT8"]
-    line(*columns)
-    line(*["---"] * len(columns))
+    arguments, results = parser.parse_args(), []
     for recipe in map(recipe_named, arguments.names):
         model = prepare(recipe)
         scorer = None if arguments.no_scores else Scorer(recipe, model)
         for tool in arguments.tools:
-            try:
-                cost, written, pass_seconds = run(tool, recipe, model)
-                figures = scorer.figures(written) if scorer else []
-                line(recipe.stem, tool, f"{cost.seconds:.2f}", f"{cost.gigabytes:.2f}", pass_seconds, *figures)
-            except Failed as error:
-                line(recipe.stem, tool, f"{error.args[0]}: {error.args[-1].splitlines()[-1][:120]}")
-            except Exception as error:  # A peer may write a graph that does not run.
-                line(recipe.stem, tool, f"cannot be scored: {str(error)[:120]}")
+            results.append(result_of(tool, recipe, model, scorer))
+            print(json.dumps(asdict(results[-1])), file=sys.stderr)
+    print(*tables.of(results), sep="\n\n")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Export the benchmarks' models, and speak Whisper's samples. Needs the [torch] extra and espeak-ng.
+"""Export the benchmarks' models, speak Whisper's samples and write BERT's. Needs the [torch] extra and espeak-ng.
 
 Usage: MODELS=FOLDER models.py [NAME ...]
 
@@ -6,6 +6,7 @@ Files that are there already are kept. yolox_nano.onnx is not exported: docs/ben
 """
 
 import io
+import itertools
 import os
 import subprocess
 import sys
@@ -21,7 +22,12 @@ from trtbuild import exporters
 
 FOLDER = Path(os.environ["MODELS"])
 SENTENCES = (Path(__file__).parents[1] / "recipes/data/sentences.txt").read_text().splitlines()
-WHISPER = "openai/whisper-tiny"
+WHISPER, TOKENS, UNSEEN_SPEECH = "openai/whisper-tiny", 48, range(96, 128, 2)
+NAMES = (
+    "Ada Okafor, Lars Nygaard, Mei Tanaka, Pedro Alves, Nadia Rahman, Tom Whitfield, Irina Volkova",
+    "Siemens, the Red Cross, Reuters, Air Canada, the World Bank, Toyota, Unesco, Ajax, the BBC",
+    "Lisbon, Nairobi, New Zealand, Ohio, Osaka, Buenos Aires, Wales, Cairo, Lake Geneva, Peru, Delhi",
+)
 
 
 def fixed(model: torch.nn.Module, path: str, name: str, shape: list[int], outputs: list[str]) -> None:
@@ -50,18 +56,53 @@ def whisper(path: str) -> None:
     fixed(model.encoder, path, "mel", [1, 80, 3000], ["hidden"])
 
 
+def whisper_decoder(path: str) -> None:
+    """From the encoder's output and a transcript to its guess at each next token. It only scores the encoder."""
+
+    class Guesses(torch.nn.Module):
+        def __init__(self) -> None:
+            super().__init__()
+            self.whole = transformers.WhisperForConditionalGeneration.from_pretrained(
+                WHISPER, attn_implementation="eager"
+            )
+
+        def forward(self, hidden: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
+            given = {"decoder_input_ids": tokens, "decoder_attention_mask": torch.ones_like(tokens)}
+            return self.whole(encoder_outputs=(hidden,), use_cache=False, **given).logits.argmax(-1)
+
+    example = torch.zeros(1, 1500, 384), torch.ones(1, TOKENS, dtype=torch.int64)
+    torch.onnx.export(Guesses().eval(), example, path, input_names=["hidden", "tokens"], opset_version=17, dynamo=False)
+
+
+def transcripts(path: str) -> None:
+    tokenizer = transformers.WhisperTokenizer.from_pretrained(WHISPER, language="en", task="transcribe")
+    texts = [f" {spoken(start)}" for start in UNSEEN_SPEECH]
+    np.save(path, tokenizer(texts, padding="max_length", max_length=TOKENS, return_tensors="np").input_ids)
+
+
+def spoken(start: int) -> str:
+    return " ".join(SENTENCES[start : start + 2])
+
+
 def speech(path: str, starts: range) -> None:
     """Spectrograms of two sentences each, in several synthetic voices."""
     clips = []
     for start in starts:
         voice = ("en-us", "en-gb", "en-us+f3", "en-gb+f2", "en-gb-scotland")[start % 5]
-        words = ["espeak-ng", "--stdout", "-v", voice, "-s", "150", " ".join(SENTENCES[start : start + 2])]
+        words = ["espeak-ng", "--stdout", "-v", voice, "-s", "150", spoken(start)]
         with wave.open(io.BytesIO(subprocess.run(words, capture_output=True, check=True).stdout)) as sound:
             values = np.frombuffer(sound.readframes(1 << 24), np.int16) / 32768
             times = np.arange(0, len(values), sound.getframerate() / 16000)
         clips.append(np.interp(times, np.arange(len(values)), values))
     extract = transformers.WhisperFeatureExtractor.from_pretrained(WHISPER)
     np.save(path, extract(clips, sampling_rate=16000, return_tensors="np").input_features)
+
+
+def quotations(path: str, lines: range) -> None:
+    """Sentences that each name a person, an organisation and a place."""
+    people, bodies, places = (itertools.cycle(each.split(", ")) for each in NAMES)
+    said = [f"{next(people)} of {next(bodies)} said in {next(places)}: {sentence}\n" for sentence in SENTENCES]
+    Path(path).write_text("".join(said[line] for line in lines))
 
 
 def tiny(path: str) -> None:
@@ -86,7 +127,11 @@ WRITERS = {
     "detr.onnx": detr,
     "whisper.onnx": whisper,
     "speech_calibration.npy": partial(speech, starts=range(0, 96, 2)),
-    "speech_validation.npy": partial(speech, starts=range(96, 128, 2)),
+    "speech_validation.npy": partial(speech, starts=UNSEEN_SPEECH),
+    "speech_transcripts.npy": transcripts,
+    "whisper_decoder.onnx": whisper_decoder,
+    "names_calibration.txt": partial(quotations, lines=range(96)),
+    "names_validation.txt": partial(quotations, lines=range(96, 128)),
     "tiny.onnx": tiny,
 }
 

@@ -26,10 +26,11 @@ UNSEEN = {
     "yolox_nano": (_COCO, "map", 128),
     "detr": (_COCO, "map", 48),
     "distilbert_sst2": ("{DATA}/sst2/validation.npz", "top1", 256),
-    "bert_ner": ("{DATA}/sst2/validation.tsv", "null", 32),
-    "whisper": ("{MODELS}/speech_validation.npy", "null", 8),
+    "bert_ner": ("{MODELS}/names_validation.txt", "tags", 32),
+    "whisper": ("{MODELS}/speech_validation.npy", "tokens", 16),
     "tiny": (_IMAGENET, "null", 256),
 }
+_FIRST_SPECIAL_TOKEN = 50257
 _UNUSED_COCO_IDS = (0, 12, 26, 29, 30, 45, 66, 68, 69, 71, 83)
 
 
@@ -47,6 +48,23 @@ def _detr_boxes(logits: np.ndarray, boxes: np.ndarray) -> np.ndarray:
     return np.column_stack([nms.corners(384 * boxes[0]), scores.max(axis=1), scores.argmax(axis=1)])
 
 
+def _next_tokens(results: list[Outputs]) -> float:
+    """The percentage of the transcripts' tokens that Whisper's float decoder gets right, given those before them."""
+    folder, right = Path(os.environ["MODELS"]), []
+    decoder = ort.InferenceSession(folder / "whisper_decoder.onnx")
+    for (hidden,), tokens in zip(results, np.load(folder / "speech_transcripts.npy"), strict=True):
+        guesses = decoder.run(None, {"hidden": hidden, "tokens": tokens[None]})[0][0]
+        right += list((guesses[:-1] == tokens[1:])[tokens[1:] < _FIRST_SPECIAL_TOKEN])
+    return 100 * np.mean(right)
+
+
+def _same_tags(feeds: list[dict[str, np.ndarray]], truth: list[Outputs], results: list[Outputs]) -> float:
+    """The percentage of equal tags, among the tokens that either model takes for part of a name."""
+    is_text = np.concatenate([feed["attention_mask"] for feed in feeds]) > 0
+    wanted, got = (np.concatenate([each[0] for each in side]).argmax(-1) for side in (truth, results))
+    return 100 * np.mean((wanted == got)[is_text & (wanted + got > 0)])
+
+
 @dataclass
 class Scorer:
     recipe: Path
@@ -54,10 +72,16 @@ class Scorer:
 
     def __post_init__(self) -> None:
         data, self.metric, count = UNSEEN.get(self.recipe.stem, (_IMAGENET, "top1", 256))
-        words = f"data={data.format(**os.environ)}", f"metric={self.metric}", f"samples={count}"
+        words = (
+            f"data={data.format(**os.environ)}",
+            f"samples={count}",
+            *[f"metric={self.metric}"] * (self.metric in ("top1", "map")),
+        )
         resolver = resolver_for(self.recipe, *(f"validation.{word}" for word in words))
         self.feeds = [sample.load() for sample in resolver.data.validation.samples]
         self.labels = [labels[0] for labels in resolver.checker.labels]
+        if self.metric == "tokens":  # In the order of their transcripts.
+            self.feeds = [{"mel": clip[None]} for clip in np.load(data.format(**os.environ))]
 
     def _run(self, model: Path) -> list[Outputs]:
         session = _session(onnx.load(model))
@@ -73,6 +97,10 @@ class Scorer:
             return (
                 f"{100 * np.mean([r[0].argmax() == label for r, label in zip(results, self.labels, strict=True)]):.1f}"
             )
+        if self.metric == "tokens":
+            return f"{_next_tokens(results):.1f}"
+        if self.metric == "tags":
+            return f"{_same_tags(self.feeds, self.truth, results):.1f}"
         if self.metric == "null":
             return ""
         decode: Callable[..., np.ndarray] = (

@@ -5,5 +5,5 @@ tokenizer:
   path: hf://google-bert/bert-base-cased/tokenizer.json
   length: 64
 calibration:
-  data: ${oc.env:DATA}/sst2/calibration.tsv
+  data: ${oc.env:MODELS}/names_calibration.txt
   samples: 64
