@@ -46,6 +46,12 @@ def build_plan(backend: Backend, folder: Path, profiles: Profiles, capabilities:
         where = f" at the node {fault.node_name()!r} ({fault.node_operator()})" if fault and fault.node_name() else ""
         detail = " ".join(fault.desc().split()) if fault else ""
         raise Refusal(f"TensorRT cannot read the graph{where}: {detail} ({backend.first_error()})")
+    for tensor in map(network.get_input, range(network.num_inputs)):
+        if tensor.is_shape_tensor:
+            raise EngineError(
+                f"The values of the input {tensor.name!r} decide a shape in the model, and trtbuild builds no engine for "
+                "that. Export the model with them as a constant, or with the shape taken from another input's."
+            )
     config = builder.create_builder_config()
     config.profiling_verbosity = trt.ProfilingVerbosity.DETAILED  # Names the ONNX nodes behind each layer.
     for shapes in profiles:
