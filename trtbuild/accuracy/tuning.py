@@ -29,6 +29,7 @@ _ROWS = 4096  # Inputs sampled for each layer, memory allowing.
 _SHALLOW = 256  # Layers with fewer inputs than this get more rows, which cost little and steady the bias correction.
 _ROW_SAMPLES = 128
 _ROW_BYTES = 400 << 20
+_ROUNDED_AT_ONCE = 1 << 18
 _MULTIPLIED = "\0multiplied"  # Tells a tensor after its multiplier from the tensor itself.
 
 
@@ -200,5 +201,8 @@ def _tune_layer(
 
 
 def _mean_rounded(rows: np.ndarray, step: float) -> np.ndarray:
-    rounded = rows * np.float32(1 / step)
-    return np.rint(rounded, out=rounded).clip(-128, 127, out=rounded).mean(axis=0) * np.float32(step)
+    """A few rows at a time, so that there is no second copy of them all. Sums of so few integers are exact."""
+    total = np.zeros(rows.shape[1:], np.float32)
+    for each in np.array_split(rows, rows.size // _ROUNDED_AT_ONCE + 1):
+        total += np.rint(each * np.float32(1 / step)).clip(-128, 127).sum(axis=0)
+    return total / np.float32(len(rows)) * np.float32(step)

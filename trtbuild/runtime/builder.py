@@ -49,8 +49,8 @@ def build_plan(backend: Backend, folder: Path, profiles: Profiles, capabilities:
     for tensor in map(network.get_input, range(network.num_inputs)):
         if tensor.is_shape_tensor:
             raise EngineError(
-                f"The values of the input {tensor.name!r} decide a shape in the model, and trtbuild builds no engine for "
-                "that. Export the model with them as a constant, or with the shape taken from another input's."
+                f"The values of the input {tensor.name!r} decide a shape in the model, and trtbuild builds no engine "
+                "for that. Export the model with them as a constant, or with the shape taken from another input's."
             )
     config = builder.create_builder_config()
     config.profiling_verbosity = trt.ProfilingVerbosity.DETAILED  # Names the ONNX nodes behind each layer.
