@@ -45,34 +45,29 @@ TOOLS = [
 REPEATED_UNDER_SECONDS = 5  # Shorter runs are noisier, and take the median of three.
 
 
-def run(tool: str, recipe: Path, model: Path) -> tuple[Cost, Path | None, float]:
+def once(tool: str, recipe: Path, model: Path) -> tuple[Cost, Path | None, float]:
     """The cost, the graph that was written, and the seconds of the pass over the samples where they are known."""
+    if not tool.startswith("trtbuild"):
+        cost = peer(tool, model, SAMPLES)
+        return (cost, None, float(PEER_MODEL.read_text())) if tool == "floor" else (cost, PEER_MODEL, 0.0)
+    if tool == "trtbuild-int8":
+        pinned = [{"layers": list(resolver_for(recipe).model.network.layers), "precision": "int8"}]
+        words = as_words({"precision.overrides": pinned, "validation.min_sqnr": -99, "target": "onnx"})
+        cost = trtbuild("build", recipe, *words, cold=False)
+    else:
+        cost = trtbuild("build", recipe, *(ON_ARRAYS if tool != "trtbuild" else ()))
+    return cost, WORK / "out/model.onnx", manifest()["stages"]["statistics"]["seconds"]
 
-    def once() -> Cost:
-        if tool == "trtbuild-int8":
-            pinned = [{"layers": list(resolver_for(recipe).model.network.layers), "precision": "int8"}]
-            words = as_words({"precision.overrides": pinned, "validation.min_sqnr": -99, "target": "onnx"})
-            return trtbuild("build", recipe, *words, cold=False)
-        if tool.startswith("trtbuild"):
-            return trtbuild("build", recipe, *(ON_ARRAYS if tool != "trtbuild" else ()))
-        return peer(tool, model, SAMPLES)
 
-    def measured() -> tuple[Cost, Path | None, float]:
-        cost = once()
-        if tool == "floor":
-            return cost, None, float(PEER_MODEL.read_text())
-        if tool.startswith("trtbuild"):
-            return cost, WORK / "out/model.onnx", manifest()["stages"]["statistics"]["seconds"]
-        return cost, PEER_MODEL, 0.0
-
-    first = measured()
+def run(tool: str, recipe: Path, model: Path) -> tuple[Cost, Path | None, float]:
+    first = once(tool, recipe, model)
     if first[0].seconds > REPEATED_UNDER_SECONDS or tool == "trtbuild-int8":
         return first
-    return sorted([first, measured(), measured()], key=lambda each: each[0].seconds)[1]
+    return sorted([first, *(once(tool, recipe, model) for _ in range(2))], key=lambda each: each[0].seconds)[1]
 
 
-def result_of(tool: str, recipe: Path, model: Path, scorer: Scorer | None) -> Result:
-    result = Result(recipe.stem, tool, len(next(iter(np.load(SAMPLES).values()))))
+def result_of(tool: str, recipe: Path, model: Path, samples: int, scorer: Scorer | None) -> Result:
+    result = Result(recipe.stem, tool, samples)
     try:
         cost, written, result.pass_seconds = run(tool, recipe, model)
         result.seconds, result.gigabytes = cost.seconds, cost.gigabytes
@@ -95,9 +90,10 @@ def main() -> None:
     arguments, results = parser.parse_args(), []
     for recipe in map(recipe_named, arguments.names):
         model = prepare(recipe)
+        samples = len(next(iter(np.load(SAMPLES).values())))
         scorer = None if arguments.no_scores else Scorer(recipe, model)
         for tool in arguments.tools:
-            results.append(result_of(tool, recipe, model, scorer))
+            results.append(result_of(tool, recipe, model, samples, scorer))
             print(json.dumps(asdict(results[-1])), file=sys.stderr)
     print(*tables.of(results), sep="\n\n")
 

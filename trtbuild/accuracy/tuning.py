@@ -150,11 +150,11 @@ def _observe(
     """Fill `rows`, and measure what `watch` names of the smoothed graph."""
     watched = {*watch.peaks, *watch.histograms}
     multiplied = {name: name + _MULTIPLIED for name in multipliers if name in watched}
-    executor = Executor(graph, references, watched.union(each.layer.activation for each in rows.values()))
     watch = Watch(watch.peaks, dict.fromkeys([*watch.histograms, *multiplied.values()]))
     readers: dict[str, list[_Rows]] = {}
     for each in rows.values():
         readers.setdefault(each.layer.activation, []).append(each)
+    executor = Executor(graph, references, watched.union(readers))
 
     def observe(index: int) -> Observation:
         sample = samples.samples[index]

@@ -27,8 +27,7 @@ class Recorder:
     def __init__(self, watch: Watch, sample: str) -> None:
         self.axes, self.sample = watch.histograms, sample
         self.shapes: dict[str, list[int]] = {}
-        self._rows, self._counts = [np.zeros((0, 7), np.int64)], [np.zeros(0, np.uint32)]
-        self._moments = [np.zeros((3, 0), np.float32)]
+        self._rows, self._counts, self._moments = list[np.ndarray](), list[np.ndarray](), list[np.ndarray]()
 
     def __call__(self, tensors: Mapping[str, np.ndarray]) -> None:
         arrays = {name: np.asarray(each, np.float32, order="C") for name, each in tensors.items()}
