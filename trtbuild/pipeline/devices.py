@@ -16,7 +16,8 @@ from trtbuild.graph.plugins import stock
 from trtbuild.pipeline.libraries import Libraries
 from trtbuild.pipeline.model import Model
 from trtbuild.pipeline.stage import Context
-from trtbuild.recipe.schema import Recipe, Target
+from trtbuild.recipe.schema import Recipe
+from trtbuild.recipe.target import Target
 from trtbuild.records import manifest
 from trtbuild.records.interface import Feed
 from trtbuild.runtime import host

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from trtbuild.cache import store
 from trtbuild.pipeline.stage import Context
-from trtbuild.recipe import schema
+from trtbuild.recipe.model import Model
 from trtbuild.records.interface import Interface
 from trtbuild.records.manifest import MODEL
 from trtbuild.runtime.worker import scratch
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 class OnnxFile:
     """For `verbatim`, see `Lock.verbatim`. `exports` is `Fetched.exports`."""
 
-    def __init__(self, context: Context, settings: schema.Model, verbatim: bool, exports: dict[str, Files]) -> None:
+    def __init__(self, context: Context, settings: Model, verbatim: bool, exports: dict[str, Files]) -> None:
         self.context, self.settings, self.verbatim, self._exports = context, settings, verbatim, exports
         self.parsed: ModelFile | None = None  # Left by `interface_of`, so that a cold build parses once.
 

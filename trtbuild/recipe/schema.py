@@ -1,12 +1,10 @@
 """Every key of a recipe, with its type, default and meaning."""
 
 import re
-from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
-    BaseModel,
     BeforeValidator,
-    ConfigDict,
     Field,
     NonNegativeInt,
     PositiveInt,
@@ -15,38 +13,31 @@ from pydantic import (
 )
 
 from trtbuild.formats import FORMATS, FP32, INT8, NumberFormat
+from trtbuild.recipe.model import Model
+from trtbuild.recipe.section import (
+    AnyCase,
+    CallableName,
+    Decoder,
+    Default,
+    Fallback,
+    Finite,
+    Kind,
+    OneOrMore,
+    Positive,
+    Precision,
+    Section,
+    about,
+    as_list,
+    section,
+)
+from trtbuild.recipe.target import Target
 from trtbuild.recipe.wording import Wording
-from trtbuild.records.roles import KINDS, PLAIN
-
-
-def _lower(value: Any) -> Any:
-    return value.lower() if isinstance(value, str) else value
-
-
-def _as_list(value: Any) -> Any:
-    return value if isinstance(value, list) else [value]
 
 
 def _from_name(value: Any) -> Any:
     return {"name": value} if isinstance(value, str) else value
 
 
-AnyCase = BeforeValidator(_lower)
-OneOrMore = BeforeValidator(_as_list)
-if TYPE_CHECKING:
-    Precision = str
-    Default = str
-    Fallback = str
-    Kind = str
-else:
-    Precision = Annotated[Literal[*FORMATS], AnyCase]
-    Default = Annotated[Literal["auto", *FORMATS], AnyCase]
-    Fallback = Annotated[Literal[*(name for name, each in FORMATS.items() if not each.is_quantized)], AnyCase]
-    Kind = Literal[*KINDS, *PLAIN]
-Finite = Annotated[float, Field(allow_inf_nan=False)]
-Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
-CallableName = Annotated[str, Field(pattern=r"^[A-Za-z_][\w.]*:[A-Za-z_]\w*$")]
-Decoder = Literal["yolox", "yolov5", "yolov8"]
 ImageFact = Literal["height", "width", "scale", "scale_y", "scale_x", "original_height", "original_width"]
 
 # Keys whose values are paths, relative to the file that holds them. `*` stands for any name.
@@ -67,32 +58,6 @@ PATH_KEYS = (
 LOCAL_KEYS = {"output_dir", "cache_dir", "workers", "sweep"}
 
 
-class Section(BaseModel):
-    model_config = ConfigDict(
-        extra="forbid", frozen=True, coerce_numbers_to_str=True, defer_build=True, protected_namespaces=()
-    )
-
-
-def about(description: str, default: Any = ..., **limits: Any) -> Any:
-    return Field(default, description=description, **limits)
-
-
-def section(description: str, kind: Any) -> Any:
-    return Field(default_factory=kind, description=description)
-
-
-class Model(Section):
-    path: str | None = about("An ONNX file, or `hf://owner/repository/file.onnx`.", None)
-    export: CallableName | None = about("`module:function`, called with the path to write ONNX to.", None)
-    args: dict[str, Any] = section("Keywords for `export`.", dict)
-
-    @model_validator(mode="after")
-    def _one_source(self) -> Self:
-        if (self.path is None) == (self.export is None):
-            raise ValueError("give model.path (an ONNX file) or model.export (a callable that writes one), not both")
-        return self
-
-
 class Profile(Section):
     min: list[NonNegativeInt] = about("The smallest shape that the engine accepts.")
     opt: list[PositiveInt] = about("The shape that the engine is tuned for.")
@@ -111,7 +76,7 @@ def _as_profiles(value: Any) -> Any:
     def is_shape(item: Any) -> bool:
         return isinstance(item, list) and bool(item) and not any(isinstance(dim, list | dict) for dim in item)
 
-    items = [value] if is_shape(value) else _as_list(value)
+    items = [value] if is_shape(value) else as_list(value)
     return [dict.fromkeys(("min", "opt", "max"), item) if is_shape(item) else item for item in items]
 
 
@@ -322,18 +287,6 @@ class Recovery(Section):
     objective: Literal["accuracy", "latency"] = about(
         "`latency`: time several plans on the GPU and keep the fastest that passes the gate.", "accuracy"
     )
-
-
-class Target(Section):
-    name: str = about("The preset: a file of `conf/target/`.", "tensorrt")
-    engine: bool = about("Build an engine. If false, stop at `model.onnx`.", True)
-    runtime: Annotated[Literal["auto", "full", "rtx"], AnyCase] = about(
-        "Full TensorRT or TensorRT-RTX. `auto` prefers full where it is usable.", "auto"
-    )
-    compute_capability: str | None = about("Of the device, such as 8.6. Default: any.", None, pattern=r"^\d+\.\d$")
-    precisions: list[Precision] = about("What the device can compute in.", list(FORMATS))
-    timing_cache: str | None = about("Full TensorRT: a timing cache to start from.", None)
-    measure: bool = about("Measure latency where a GPU can run the engine.", True)
 
 
 class Sweep(Section):

@@ -9,7 +9,7 @@ from functools import cache
 from typing import Any
 
 from trtbuild.cache import store
-from trtbuild.recipe.schema import Target
+from trtbuild.recipe.target import Target
 from trtbuild.support.errors import EngineError, InputError
 
 FULL, RTX = "tensorrt", "tensorrt-rtx"

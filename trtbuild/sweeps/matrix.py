@@ -16,7 +16,8 @@ from xml.etree import ElementTree
 from trtbuild.cache import store
 from trtbuild.recipe import paths
 from trtbuild.recipe.compose import Composer, as_words, parse_override
-from trtbuild.recipe.schema import OneOrMore, Recipe, Section, about, section
+from trtbuild.recipe.schema import Recipe
+from trtbuild.recipe.section import OneOrMore, Section, about, section
 from trtbuild.recipe.validate import holds_text, validated
 from trtbuild.records.folder import OutputFolder
 from trtbuild.report.summary import JobResult
