@@ -48,7 +48,7 @@ def _check(resolver: Resolver, found: Findings) -> None:
     recipe, chain = resolver.recipe, resolver.chain
     found.faults += preflight.target_faults(recipe)
     sources = {"calibration.data": recipe.calibration.data, "validation.data": recipe.validation.data}
-    named = {**sources, "model.export": recipe.model.export, "validation.metric": recipe.validation.metric}
+    named = {**sources, **recipe.model.callables, "validation.metric": recipe.validation.metric}
     named |= {f"plugins.{op}.reference": plugin.reference for op, plugin in recipe.plugins.items()}
     code = {key: name for key, name in named.items() if name and CALLABLE.fullmatch(name)}
     for key, name in code.items():
@@ -61,7 +61,8 @@ def _check(resolver: Resolver, found: Findings) -> None:
         found.passes(lambda: files.local_file(location, key))  # noqa: B023
     if recipe.target.engine:
         found.passes(lambda: chain.tensorrt.toolchain)
-    if recipe.model.export or not found.passes(lambda: chain.source.interface):
+    edits_run_code = recipe.model.edits and any(plugin.reference for plugin in recipe.plugins.values())
+    if recipe.model.callables or edits_run_code or not found.passes(lambda: chain.source.interface):
         found.faults += preflight.data_faults(recipe, carries_qdq=False)
         return
     interface = chain.source.interface

@@ -70,13 +70,19 @@ def parser() -> argparse.ArgumentParser:
 
     verify = verb("verify", "check a build's digests, and on a GPU its engine's outputs and latency", "build")
     verify.add_argument("--require-engine", action="store_true", help="exit 5 if the engine cannot be checked here")
+    verify.add_argument(
+        "--engine", metavar="FILE", help="judge this engine, however it was built, and not the folder's"
+    )
     table = verb("table", "read calibration tables").add_subparsers(dest="action", required=True, metavar="ACTION")
     verb("show", "list each tensor's range", under=table).add_argument("tables", nargs="+", metavar="TABLE")
     verb("diff", "rank what moved between two tables", "before", "after", under=table)
     export = verb("export", "write a build's files for another tool", "build")
     export.add_argument("format", choices=["trtexec", "triton", "deepstream"])
     export.add_argument("-o", "--output", help="the folder to write (default: BUILD/FORMAT)")
-    verb("doctor", "say what is installed and what it can do here")
+    for each in (verify, verb("doctor", "say what is installed and what it can do here")):
+        each.add_argument(
+            "--python", metavar="COMMAND", help="the Python that has TensorRT, such as 'ssh orin python3'"
+        )
 
     cache = verb("cache", "list, check or trim the stage cache")
     cache.add_argument("action", nargs="?", default="list", choices=["list", "check", "trim", "clear", "dir"])

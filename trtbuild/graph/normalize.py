@@ -29,7 +29,7 @@ _GENERATORS = ("ConstantOfShape", "Expand", "Range", "Tile")
 
 def runnable(graph: Graph, declared: Mapping[str, Plugin]) -> Graph:
     """The source model with no more changed than it takes to run it. Builds are compared with this."""
-    graph = floats.lifted(custom_ops.declare(_sorted(graph).pruned(), declared))
+    graph = floats.lifted(custom_ops.declare(in_order(graph).pruned(), declared))
     return graph.with_(weights={name: _flushed(weight) for name, weight in graph.weights.items()})
 
 
@@ -45,7 +45,7 @@ def normal_form(source: Graph, opset: int, rewrites: bool = True) -> Graph:
     """`source` is what `runnable` returns. `rewrites` narrows float64, and writes out Einsum and Attention."""
     rules.refuse_integer_ops(source)
     source = floats.lifted(source, elems=[onnx.TensorProto.DOUBLE]) if rewrites else source
-    graph = _folded(source if source.opsets[""] >= opset else _raised(source, opset))
+    graph = _folded(source if source.opsets[""] >= opset else raised(source, opset))
     graph = attention_op.written_out(einsum.as_products(graph)) if rewrites else graph
     for name, weight in graph.weights.items():
         if weight.dtype == np.float32 and weight.size and np.isnan(np.asarray(weight).max()):
@@ -59,7 +59,7 @@ def normal_form(source: Graph, opset: int, rewrites: bool = True) -> Graph:
     return graph
 
 
-def _sorted(graph: Graph) -> Graph:
+def in_order(graph: Graph) -> Graph:
     """Nodes after those that they read, and otherwise in the order that they had."""
     given = {*graph.weights, *(each.name for each in graph.inputs)}
     waiting_for, readers = [], defaultdict(list)
@@ -85,22 +85,22 @@ def _sorted(graph: Graph) -> Graph:
     return graph.with_(nodes=order)
 
 
-def _raised(graph: Graph, opset: int) -> Graph:
+def raised(graph: Graph, opset: int) -> Graph:
     model = protos.skeleton(graph)
     # The converter replaces these ops with others, and keeps their outputs' names only where they are graph outputs.
     replaced = [node.output[0] for node in graph.nodes if node.op_type in ("Upsample", "Scatter", "GroupNormalization")]
     types = protos.infer_types(graph) if replaced else {}
     model.graph.output.extend(protos.loose_info(n, types[n]) for n in replaced if n not in graph.output_names)
     try:
-        raised = onnx.version_converter.convert_version(model, opset).graph
+        converted = onnx.version_converter.convert_version(model, opset).graph
     except (RuntimeError, onnx.version_converter.ConvertError, onnx.shape_inference.InferenceError) as error:
         raise InputError(
             f"Cannot raise the model from opset {graph.opsets['']} to {opset}: {str(error).rpartition('failed: ')[2]} "
             f"Export it with opset {opset} or later."
         ) from error
-    nodes = [protos.detached(node) for node in raised.node]
+    nodes = [protos.detached(node) for node in converted.node]
     known = names.names_in(graph.nodes) | set(graph.weights) | {each.name for each in graph.inputs}
-    added = [each for each in raised.initializer if each.name not in known]
+    added = [each for each in converted.initializer if each.name not in known]
     nodes[:0] = [onnx.helper.make_node("Constant", [], [each.name], value=each) for each in added]
     names.name_additions(nodes, graph.nodes, known)
     constants = {n.output[0]: numpy_helper.to_array(n.attribute[0].t) for n in nodes if n.op_type == "Constant"}

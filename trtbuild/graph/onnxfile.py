@@ -1,7 +1,7 @@
 """Reading an ONNX file as it is, and refusing what is not one."""
 
 import mmap
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -37,13 +37,14 @@ _ROUTES = {
 class ModelFile:
     graph: Graph  # Functions inlined, constants as weights, nodes named; otherwise as the file has it.
     external_files: list[str]
+    own_ops: Collection[str] = ()  # Custom ops that trtbuild added, and that no recipe need declare.
 
     def interface(self) -> Interface:
         nodes = list(all_nodes(self.graph.nodes))
         return Interface(
             inputs=[_port(each) for each in self.graph.inputs],
             outputs=[_port(each) for each in self.graph.outputs],
-            custom_ops={node.op_type: node.name for node in reversed(nodes) if is_custom(node)},
+            custom_ops={n.op_type: n.name for n in reversed(nodes) if is_custom(n) and n.op_type not in self.own_ops},
             external_files=self.external_files,
             carries_qdq=any(node.op_type == DQ for node in nodes),
             custom_domains={node.op_type: node.domain for node in nodes if is_custom(node)},

@@ -8,9 +8,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from trtbuild.data import shapes
+from trtbuild.graph.plugins.stock import STANDARD_NMS
 from trtbuild.pipeline.onnx_file import OnnxFile
 from trtbuild.pipeline.stage import Stage
 from trtbuild.recipe.schema import Image, Plugin, Recipe
+from trtbuild.records.edits import EditRecord
 from trtbuild.records.interface import Interface
 from trtbuild.support import progress
 
@@ -26,7 +28,8 @@ class Source:
     @cached_property
     def key(self) -> Any:
         inputs = [self._in_graph, self.folded, self._ambiguous_axes]
-        return [self.digests, self.plugin_settings("version", "namespace", "outputs"), inputs, self.file.verbatim]
+        plugins = self.plugin_settings("version", "namespace", "outputs")
+        return [self.file, self.digests, plugins, inputs, self.file.verbatim]
 
     @cached_property
     def interface(self) -> Interface:
@@ -57,7 +60,7 @@ class Source:
     @cached_property
     def digests(self) -> dict[str, str]:
         """Of the model, and of each file of its external data."""
-        return {"model": self.file.key} | {n: self.file.digest_beside(n) for n in self.interface.external_files}
+        return {"model": self.file.digest} | {n: self.file.digest_beside(n) for n in self.interface.external_files}
 
     @property
     def paths(self) -> list[Path]:
@@ -72,7 +75,8 @@ class Source:
 
     @cached_property
     def plugins(self) -> dict[str, Plugin]:
-        return {op: self._recipe.plugins[op] for op in sorted(self.interface.custom_ops)}
+        added = {op: Plugin() for op in self.file.added_ops}
+        return added | {op: self._recipe.plugins[op] for op in sorted(self.interface.custom_ops)}
 
     def plugin_settings(self, *keys: str) -> Any:
         return {op: plugin.model_dump(include=set(keys)) for op, plugin in self.plugins.items()}
@@ -143,6 +147,7 @@ class Traits:
     faults: list[str]  # What no build of this model can get past.
     rtx_faults: list[str]
     half_faults: list[str]  # For any precision but FP32.
+    edits: list[EditRecord]
 
 
 def traits_of(model: Model) -> Traits:
@@ -153,10 +158,11 @@ def traits_of(model: Model) -> Traits:
     network, source, graph = model.network, model.source, model.network.graph
     kinds = {(node.op_type, *identity_of(node)) for node in graph.nodes if is_custom(node)}
     return Traits(
-        [list(kind) for kind in sorted(kinds)],
+        [list(kind) for kind in sorted(kinds) if kind[0] != STANDARD_NMS],
         [name for name in graph.output_names if name in network.reordered],
         [*obstacles.notes(network, source.interface.uses_float64), *map(obstacles.FOLDED.format, source.folded)],
         list(obstacles.random_ops(graph)),
         list(obstacles.lacking_in_rtx(graph)),
         list(obstacles.only_in_subgraphs(network)),
+        source.file.records,
     )

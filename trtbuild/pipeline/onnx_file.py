@@ -1,14 +1,15 @@
 """The recipe's ONNX file, or the one that its exporter gives."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from trtbuild.cache import store
 from trtbuild.pipeline.stage import Context
 from trtbuild.recipe.model import Model
+from trtbuild.records.edits import EditRecord
 from trtbuild.records.interface import Interface
 from trtbuild.records.manifest import MODEL
 from trtbuild.runtime.worker import scratch
@@ -24,7 +25,7 @@ class OnnxFile:
     """For `verbatim`, see `Lock.verbatim`. `exports` is `Fetched.exports`."""
 
     def __init__(self, context: Context, settings: Model, verbatim: bool, exports: dict[str, Files]) -> None:
-        self.context, self.settings, self.verbatim, self._exports = context, settings, verbatim, exports
+        self.context, self.settings, self.verbatim, self.exports = context, settings, verbatim, exports
         self.parsed: ModelFile | None = None  # Left by `interface_of`, so that a cold build parses once.
 
     @cached_property
@@ -34,28 +35,44 @@ class OnnxFile:
     @cached_property
     def exported(self) -> Files:
         """An exporter may read anything, so it runs for every command, and what follows is keyed on what it gave."""
-        request = store.key_of(self.settings, self.context.code.folders)
-        if request not in self._exports:
+        request = store.key_of(self.settings.export, self.settings.args, self.context.code.folders)
+        if request not in self.exports:
             with self.context.timed("export"):
                 made = self._export(str(self.settings.export))
-            self._exports[request] = self.context.stage("export", _mapped, made).value
-        return self._exports[request]
+            self.exports[request] = self.context.stage("export", _mapped, made).value
+        return self.exports[request]
+
+    def user_function(self, target: str, key: str) -> Callable[..., Any]:
+        code = self.context.code
+        code.files(target, key)  # Says where to put a module that is missing.
+        function = code.function(target, key)
+        code.seed_generators(0)
+        return function
 
     def _export(self, target: str) -> Files:
-        code = self.context.code
-        code.files(target, "model.export")  # Says where to put a module that is missing.
-        function = code.function(target, "model.export")
+        function = self.user_function(target, "model.export")
         with scratch() as folder, progress.task("Exporting the model"):
-            code.seed_generators(0)
             function(str(folder / MODEL), **self.settings.args)
             if not (folder / MODEL).is_file():
                 raise InputError(f"model.export: {target} must write an ONNX file to the path that it is given.")
-            made = sorted(path for path in folder.rglob("*") if path.is_file())
-            return {path.relative_to(folder).as_posix(): File.of(path.read_bytes()) for path in made}
+            return contents_of(folder)
 
     @cached_property
-    def key(self) -> str:
+    def digest(self) -> str:
         return self.context.sources.digest(self.path) if self.path else self.exported[MODEL].sha256
+
+    @property
+    def key(self) -> Any:
+        return self.digest
+
+    @property
+    def added_ops(self) -> list[str]:
+        """The custom ops that edits added."""
+        return []
+
+    @property
+    def records(self) -> list[EditRecord]:
+        return []
 
     def digest_beside(self, name: str) -> str:
         """Of a file of its external data."""
@@ -66,7 +83,7 @@ class OnnxFile:
     @contextmanager
     def on_disk(self) -> Iterator[Path]:
         """For reading under its digest."""
-        _ = self.key
+        _ = self.digest
         if self.path:
             yield self.path
             self.context.sources.confirm(self.path)
@@ -75,13 +92,19 @@ class OnnxFile:
                 yield folder / MODEL
 
     def read(self) -> "ModelFile":
+        parsed, self.parsed = self.parsed, None
+        return parsed or self._parse()
+
+    def _parse(self) -> "ModelFile":
         from trtbuild.graph import onnxfile
 
-        if parsed := self.parsed:
-            self.parsed = None
-            return parsed
         with self.on_disk() as path:
             return onnxfile.read(path, annotated=self.verbatim)
+
+
+def contents_of(folder: Path) -> Files:
+    made = sorted(path for path in folder.rglob("*") if path.is_file())
+    return {path.relative_to(folder).as_posix(): File.of(path.read_bytes()) for path in made}
 
 
 def _mapped(made: Files) -> Files:

@@ -28,6 +28,9 @@ def json_schema() -> dict[str, Any]:
     ):
         for key in keys:
             also(owner, key, text)
+    for key in ("inputs", "outputs", "softmax", "argmax"):
+        also(sections["Edit"], key, text)
+    also(sections["Edit"], "topk", {"type": "integer"})
     shape = {"type": "array", "items": {"type": "integer"}}
     also(sections["Input"], "shape", shape, {"type": "array", "items": shape}, {"$ref": "#/$defs/Profile"})
     also(sections["Input"], "image", text)

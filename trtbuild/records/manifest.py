@@ -7,6 +7,7 @@ from pathlib import Path
 from trtbuild.formats import FORMATS, NumberFormat
 from trtbuild.records import ledger, migrations, seal
 from trtbuild.records.diagnosis import Diagnosis
+from trtbuild.records.edits import EditRecord
 from trtbuild.records.input_statistics import InputStatistics
 from trtbuild.records.interface import Port
 from trtbuild.records.roles import Role
@@ -123,12 +124,18 @@ class Manifest:
     profiles: list[dict[str, list[list[int]]]] = field(default_factory=list)
     plugins: list[PluginRecord] = field(default_factory=list)
     unordered_outputs: list[str] = field(default_factory=list)
+    edits: list[EditRecord] = field(default_factory=list)
     roles: list[Role] = field(default_factory=list)  # For `verify` to judge kept samples by.
     min_sqnr: float = 0.0
     calibration_device: str | None = None
     notes: list[str] = field(default_factory=list)
     failure: str | None = None
     input_statistics: dict[str, InputStatistics] = field(default_factory=dict)  # For `verify` to make up inputs from.
+
+    @property
+    def nms(self) -> EditRecord | None:
+        """With this edit, the first four outputs are the counts, boxes, scores and classes of what was found."""
+        return next((each for each in self.edits if each.kind == "nms"), None)
 
     @property
     def fingerprint(self) -> str:

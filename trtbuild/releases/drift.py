@@ -25,6 +25,7 @@ from trtbuild.support.usercode import CALLABLE
 _NEVER_COMPARED = {
     **dict.fromkeys((*LOCAL_KEYS, "python_path", "name"), True),
     "calibration": {"data"},
+    "target": {"precisions", "python"},
     "validation": {"data", "keep_samples"},
 }
 
@@ -74,8 +75,8 @@ def _code(resolver: Resolver) -> dict[str, Path]:
     recipe, code, found = resolver.recipe, resolver.context.code, dict[str, Path]()
     for op, library in resolver.chain.libraries.files.items():
         found |= {f"plugin {op} library {name}": path for name, path in library.items()}
-    exporter = code.files(recipe.model.export, "model.export") if recipe.model.export else {}
-    found |= {f"code {name}": path for name, path in (preflight.reference_files(resolver.chain) | exporter).items()}
+    makers = {n: path for key, name in recipe.model.callables.items() for n, path in code.files(name, key).items()}
+    found |= {f"code {name}": path for name, path in (preflight.reference_files(resolver.chain) | makers).items()}
     for name in (recipe.calibration.data, recipe.validation.data, recipe.validation.metric):
         if name and CALLABLE.fullmatch(name) and code.exists(name):
             found |= {f"data code {module}": path for module, path in code.files(name, name).items()}

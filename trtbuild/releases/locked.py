@@ -33,7 +33,8 @@ class Rebuilt(NamedTuple):
 
 def rebuild(recipe: Recipe, file: Path, path: Path) -> Rebuilt:
     lock = lockfile.read(path)
-    resolver = Resolver(recipe, file, Fetched(commits=dict(lock.commits)), lock.verbatim, lock.timing_cache)
+    fetched = Fetched(commits=dict(lock.commits))
+    resolver = Resolver(recipe, file, fetched, lock.verbatim, lock.timing_cache, lock.runtime.name)
     differences, data = drift.differences(resolver, lock)
     _require_same(
         differences, f"The build has drifted from {path}", "Undo the change, or release again without --locked."

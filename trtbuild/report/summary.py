@@ -116,6 +116,7 @@ def facts(record: Manifest) -> list[tuple[str, str]]:
         )
     if record.latency:
         lines.append(("Latency", describe_latency(record.latency)))
+    lines += [("Edit", f"{each.kind}: {each.summary}") for each in record.edits]
     return lines + [("Note", note) for note in record.notes]
 
 

@@ -112,6 +112,7 @@ def manifest_of(attempt: Attempt, chain: Chain) -> Manifest:
         profiles=chain.tensorrt.profiles,
         plugins=chain.libraries.records,
         unordered_outputs=chain.traits.value.unordered_outputs,
+        edits=chain.traits.value.edits,
         roles=attempt.stages.search.roles.value if recipe.validation.keep_samples else [],
         min_sqnr=recipe.validation.min_sqnr,
         calibration_device=attempt.calibrated_on,

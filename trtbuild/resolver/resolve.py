@@ -9,6 +9,7 @@ from trtbuild.pipeline import data
 from trtbuild.pipeline.bundles import DataStages
 from trtbuild.pipeline.chain import Chain
 from trtbuild.pipeline.devices import Devices
+from trtbuild.pipeline.edited_file import EditedFile
 from trtbuild.pipeline.fetching import Fetched
 from trtbuild.pipeline.onnx_file import OnnxFile
 from trtbuild.pipeline.stage import Context
@@ -19,6 +20,7 @@ from trtbuild.resolver.attempt import Attempt
 from trtbuild.resolver.publishing import Publisher
 from trtbuild.resolver.result import BuildResult
 from trtbuild.resolver.settling import Settler
+from trtbuild.runtime import host
 from trtbuild.support.errors import PassFailed, file_errors_explained, raise_all
 
 
@@ -34,7 +36,7 @@ def build(recipe: str | os.PathLike[str], overrides: Overrides = ()) -> BuildRes
 
 
 class Resolver:
-    """`verbatim` and `timings` are a lock's."""
+    """`verbatim`, `timings` and `built_by`, the name of the runtime that built it, are a lock's."""
 
     def __init__(
         self,
@@ -43,12 +45,20 @@ class Resolver:
         fetched: Fetched | None = None,
         verbatim: bool = False,
         timings: bytes = b"",
+        built_by: str = "",
     ) -> None:
         fetched = fetched or Fetched()
         self.recipe, self.commits = fetched.pinned(recipe)
         self.context = Context(self.recipe, fetched.spills)
-        self.chain = Chain(self.recipe, OnnxFile(self.context, self.recipe.model, verbatim, fetched.exports), timings)
+        self._built_by, model = built_by, OnnxFile(self.context, self.recipe.model, verbatim, fetched.exports)
+        model = EditedFile(model, self.recipe, self._is_for_rtx) if self.recipe.model.edits else model
+        self.chain = Chain(self.recipe, model, timings)
         self.publisher = Publisher(self.chain, file)
+
+    def _is_for_rtx(self) -> bool:
+        target = self.recipe.target
+        runtime = self._built_by or (self.chain.tensorrt.toolchain.name if target.engine else "")
+        return target.runtime == "rtx" or runtime == host.RTX
 
     @cached_property
     def data(self) -> Data:

@@ -41,6 +41,7 @@ def efficient_nms(
     score_activation: int = 0,
     class_agnostic: int = 0,
     box_coding: int = 0,
+    candidates: int = _EFFICIENT_CANDIDATES,
     **_: Any,
 ) -> Detections:
     boxes = boxes.reshape(*boxes.shape[:2], -1, 4)
@@ -55,9 +56,7 @@ def efficient_nms(
     scores = 1 / (1 + np.exp(-scores)) if score_activation else scores
     eligible = (scores >= score_threshold) & (np.arange(scores.shape[-1]) != background_class)
     boxes = corners(boxes) if box_coding else boxes
-    return _detect(
-        boxes, scores, eligible, iou_threshold, max_output_boxes, _EFFICIENT_CANDIDATES, bool(class_agnostic)
-    )
+    return _detect(boxes, scores, eligible, iou_threshold, max_output_boxes, candidates, bool(class_agnostic))
 
 
 def batched_nms(boxes: np.ndarray, scores: np.ndarray, **fields: Any) -> Detections:

@@ -1,0 +1,38 @@
+"""New names for inputs and outputs."""
+
+from collections.abc import Mapping
+
+from onnx import ValueInfoProto, helper
+
+from trtbuild.graph import names
+from trtbuild.graph.edits import ports
+from trtbuild.graph.edits.bench import Bench, Case, Edited
+from trtbuild.graph.model import Graph, edited
+from trtbuild.records.interface import Feed
+from trtbuild.support.errors import InputError, listed, nearest
+
+
+def apply(graph: Graph, new: Mapping[str, str], bench: Bench) -> Edited:
+    known = [each.name for each in (*graph.inputs, *graph.outputs)]
+    for name in new:
+        if name not in known:
+            raise InputError(f"the model has no input or output {name!r}.{nearest(name, known)}")
+    if len(set(new.values()) - {""}) < len(new):
+        raise InputError("each needs a new name of its own.")
+    ports.require_free(graph, [name for name in new.values() if name not in new])
+
+    def moved(feed: Feed) -> Feed:
+        return {new.get(name, name): value for name, value in feed.items()}
+
+    cases = (Case(moved(each.feed), moved(each.expected)) for each in bench.as_before(graph))
+    return Edited(renamed(graph, new), listed([f"{old} is {name}" for old, name in new.items()], 4), cases)
+
+
+def renamed(graph: Graph, new: Mapping[str, str]) -> Graph:
+    def infos(given: list[ValueInfoProto]) -> list[ValueInfoProto]:
+        return [helper.make_value_info(new.get(each.name, each.name), each.type) for each in given]
+
+    names.rename_tensors(nodes := [edited(node) for node in graph.nodes], new)
+    weights = {new.get(name, name): weight for name, weight in graph.weights.items()}
+    declared = {key: infos(getattr(graph, key)) for key in ("inputs", "outputs", "hints")}
+    return graph.with_(nodes=nodes, weights=weights, **declared)
