@@ -9,6 +9,7 @@ from trtbuild.graph.edits.bench import Bench, Case, Edited
 from trtbuild.graph.edits.mending import Mender
 from trtbuild.graph.edits.places import Place
 from trtbuild.graph.model import Graph
+from trtbuild.graph.passes.inputs import deciding_shapes
 from trtbuild.records.interface import Dim, Feed
 from trtbuild.support.errors import InputError, listed
 
@@ -57,7 +58,8 @@ def apply(source: Graph, wanted: str | int, bench: Bench) -> Edited:
 
 def _of_inputs(graph: Graph) -> tuple[Dim, dict[str, Place]]:
     """The batch as the first input has it, and the inputs that have it too: first, or second as a state does."""
-    shapes = {each.name: ports.dims_of(each) for each in graph.inputs}
+    sizes = [each.name for each in graph.inputs if len(ports.dims_of(each)) < 2 and each.name in deciding_shapes(graph)]
+    shapes = {each.name: ports.dims_of(each) for each in graph.inputs if each.name not in sizes}
     was = next((dims[0] for dims in sorted(shapes.values(), key=lambda dims: len(dims) < 2) if dims), None)
     if was is None:
         raise InputError("no input has an axis that could be the batch. Export the model with its inputs' shapes.")

@@ -9,7 +9,7 @@ from onnx import NodeProto, ValueInfoProto, helper
 
 from trtbuild.graph import normalize, protos
 from trtbuild.graph.executor import Executor
-from trtbuild.graph.model import Graph, all_nodes, is_custom
+from trtbuild.graph.model import Graph, all_nodes, attribute, is_custom
 from trtbuild.graph.obstacles import RANDOM_OPS
 from trtbuild.graph.plugins.custom_ops import Reference
 from trtbuild.recipe.schema import Image, Input, Plugin
@@ -18,7 +18,7 @@ from trtbuild.support.errors import InputError
 
 OPSET = 13  # That the edits' own nodes are written in.
 SEEDS = (0, 1)
-_UNKNOWN_SIZE = 64
+_UNKNOWN_SIZE = _MOST_INTEGERS = 64
 _TOLERANCE = 1e-3  # Of a value, and of its neighbours' size. Two orders of one FP32 sum differ by far less.
 _NEGLIGIBLE = 1e-6  # Of a tensor's largest value.
 _LEAST_NEIGHBOURS = 8
@@ -61,7 +61,7 @@ class Bench:
             dtype = helper.tensor_dtype_to_np_dtype(each.type.tensor_type.elem_type)
             constant = _numbers(entry.constant, each.name)
             if constant is None:
-                feed[each.name] = _made_up(shape, dtype, entry.image, random)
+                feed[each.name] = _made_up(shape, dtype, entry.image, _bound(graph, each.name), random)
             else:
                 feed[each.name] = np.resize(constant, constant.size if dims == [None] else shape).astype(dtype)
         return feed
@@ -76,15 +76,18 @@ class Bench:
     def declared(self, graph: Graph) -> dict[str, Plugin]:
         return {node.op_type: self.plugins.get(node.op_type) or Plugin() for node in graph.nodes if is_custom(node)}
 
+    def computable(self, graph: Graph, tensors: Iterable[str]) -> list[str]:
+        """Those of `tensors` that no obstacle comes before."""
+        stuck = [name for node in graph.nodes if self.obstacle(node) for name in node.output]
+        lost = {name for node in graph.downstream(stuck) for name in node.output}.union(stuck)
+        return [name for name in tensors if name not in lost]
+
     def runner(self, graph: Graph, tensors: Iterable[str] | None = None) -> Callable[[Feed], Feed]:
-        """Gives those of `tensors`, by default the outputs, that no obstacle comes before."""
+        """Gives what is computable of `tensors`, by default the outputs."""
         wanted = list(graph.output_names if tensors is None else tensors)
-        stuck = [node for node in graph.upstream(wanted) if self.obstacle(node)]
-        after = graph.downstream(name for node in stuck for name in node.output)
-        lost = {name for node in (*stuck, *after) for name in node.output}
-        if lost.issuperset(wanted):
-            raise InputError(f"it cannot be checked, because {self.obstacle(stuck[0])}.")
-        outputs = [ValueInfoProto(name=name) for name in wanted if name not in lost]
+        if not (outputs := [ValueInfoProto(name=name) for name in self.computable(graph, wanted)]):
+            obstacle = next(filter(None, map(self.obstacle, graph.upstream(wanted))), "no output is left")
+            raise InputError(f"it cannot be checked, because {obstacle}.")
         return Executor(normalize.runnable(graph.with_(outputs=outputs), self.declared(graph)), self.references).run
 
     def as_before(self, graph: Graph, tensors: Iterable[str] | None = None) -> Iterator[Case]:
@@ -93,7 +96,8 @@ class Bench:
         for feed in (self.feed(graph, seed) for seed in SEEDS):
             yield Case(feed, run(feed))
 
-    def require(self, graph: Graph, cases: Iterable[Case]) -> None:
+    def require(self, graph: Graph, cases: Iterable[Case]) -> bool:
+        """Returns whether there was a case. Only edits that change no node may have none."""
         run = None
         for case in cases:
             run = run or self.runner(graph, case.expected)
@@ -101,6 +105,7 @@ class Bench:
                 if fault := difference(case.expected[name], got):
                     maker = f", which the node {graph.producer[name].name!r} gives," if name in graph.producer else ""
                     raise InputError(f"it changes the model's results: {name!r}{maker} {fault}. Mend or remove it.")
+        return run is not None
 
     def modern(self, graph: Graph) -> Graph:
         """`graph` in `OPSET` or a later one."""
@@ -117,14 +122,30 @@ def _numbers(constant: Any, name: str) -> np.ndarray | None:
         raise InputError(f"inputs.{name}.constant must be a number or a list of numbers.") from None
 
 
-def _made_up(shape: list[int], dtype: np.dtype, image: Image | None, random: np.random.Generator) -> np.ndarray:
-    """Calls differ in contrast, so that a statistic that is taken across them shows. 0 and 1 suit any index or mask."""
+def _bound(graph: Graph, name: str) -> int:
+    """Of an integer input's values: a mask has 0 and 1, and an index must lie within each table that it looks up."""
+    reached, lengths = {name}, [2 if "mask" in name.lower() else _MOST_INTEGERS]
+    for node in graph.downstream([name]):
+        if node.op_type == "Gather" and node.input[0] in graph.weights:
+            table = graph.weights[node.input[0]].shape[attribute(node, "axis", 0)]
+            lengths += [table] if node.input[1] in reached else []
+        elif node.op_type not in ("Shape", "Size") and not reached.isdisjoint(node.input):
+            reached.update(node.output)
+    return min(lengths)
+
+
+def _made_up(
+    shape: list[int], dtype: np.dtype, image: Image | None, bound: int, random: np.random.Generator
+) -> np.ndarray:
+    """Calls differ in contrast, so that a statistic that is taken across them shows."""
     contrast = random.uniform(0.4, 1)
     if image or dtype == np.uint8:
         pixels = np.rint(random.random(shape, np.float32) * 255 * contrast)
         values = (pixels / image.divide - np.mean(image.mean)) / np.mean(image.std) if image else pixels
+    elif dtype.kind in "iub":
+        values = random.integers(0, 2 if dtype.kind == "b" else bound, shape)
     else:
-        values = random.integers(0, 2, shape) if dtype.kind in "iub" else random.standard_normal(shape) * contrast
+        values = random.standard_normal(shape) * contrast
     return np.asarray(values).astype(dtype)
 
 

@@ -23,7 +23,9 @@ from trtbuild.support.errors import InputError
 
 _MEASURING = ("Shape", "Size")
 _RESHAPING = ("Flatten", "Reshape", "Squeeze", "Unsqueeze")
+_PICKING = ("Gather", "GatherND")
 _SIZE_OPERANDS = {"Expand": 1, "Resize": 3}
+_ANY_BATCH = 1 << 24
 _RECURRENT = ("GRU", "LSTM", "RNN")
 _RECURRENT_AXES = {4: 0, 5: 1, 6: 1}  # Of the batch, in their lengths and first states.
 
@@ -40,6 +42,7 @@ class Mender:
         self.joint: Values = {**calls[0], **{n: at.joined([each[n] for each in calls]) for n, at in places.items()}}
         self.from_samples = set(places)  # Tensors whose values, and not only shapes, depend on the samples.
         self.mended: list[str] = []
+        self.random = np.random.default_rng(0)
         self.namer, (first, place) = Namer.of(graph), next(iter(places.items()))
         self.kept = add = Builder(self.namer, "batch")
         self.batch = add.slice(add("Shape", first), 0, place.axis, place.axis + 1)
@@ -100,16 +103,26 @@ class Mender:
 
     def _takes(self, form: Builder, joint: Values, is_strict: bool) -> bool:
         arrays = {name: [each[name] for each in self.alone] for name in joint if not isinstance(joint[name], list)}
-        places = {name: Place.of(calls, joint[name], self.size) for name, calls in arrays.items()}
+        likely = [self.places[name].outer for name in reads(form.nodes[-1]) if name in self.places]
+        places = {name: Place.of(calls, joint[name], self.size, likely) for name, calls in arrays.items()}
         if is_strict and not all(places.values()):
             return False
         for name, value in joint.items():
             if place := places.get(name):
-                self.places[name], value = place, place.joined(arrays[name])  # So that rounding never adds up.
+                self.places[name], value = place, place.joined(self._varied(name))  # So rounding never adds up.
             self.joint[name] = value
         self.kept.nodes += form.nodes
         self.kept.weights |= form.weights
         return True
+
+    def _varied(self, name: str) -> list[np.ndarray]:
+        """The tensor in each call. Made-up inputs may leave it constant, as a mask of padding, which would hide a mix."""
+        first, *others = (each[name] for each in self.alone)
+        if name in self.from_samples and all(np.array_equal(first, each) for each in others):
+            for values in self.alone:
+                noise = self.random.random(first.shape)
+                values[name] = np.asarray(noise < 0.5 if first.dtype.kind in "iub" else noise).astype(first.dtype)
+        return [each[name] for each in self.alone]
 
     def _value(self, name: str) -> np.ndarray:
         return self.alone[0][name] if name in self.alone[0] else self.graph.array(name)
@@ -131,6 +144,9 @@ class Mender:
             yield from self._reshaped(node, as_given, joint)
         elif node.op_type == "Slice" and carrier == node.input[0]:
             yield self._sliced(node) or as_given
+        elif node.op_type in _PICKING and carrier == node.input[0] and self.is_static and self._is_fixed(node.input[1]):
+            yield as_given
+            yield self._picked(node)
         else:
             yield as_given
             if (index := _SIZE_OPERANDS.get(node.op_type, len(node.input))) < len(node.input) and node.input[index]:
@@ -173,12 +189,23 @@ class Mender:
         axis, before, limits = self.places[source].axis, self._value(source), self._value(ends)
         axes = self._value(named) % before.ndim if named else np.arange(len(limits))
         is_whole = self._value(node.output[0]).shape[axis] == before.shape[axis]
-        closed = (axes == axis) & (limits > 0) & (limits < TO_THE_END)
+        closed = (axes == axis) & (limits > 0) & (limits < _ANY_BATCH)
         if not (is_whole and closed.any()) or (self.joint.get(ends, limits) != limits)[closed].any():
             return None
         add, floors = Builder(self.namer, node.name), np.where(closed, TO_THE_END, -TO_THE_END).astype(limits.dtype)
         opened = add.constant(np.where(closed, floors, limits)) if self._is_fixed(ends) else add("Max", ends, floors)
         return _with(add, node, {2: opened})
+
+    def _picked(self, node: NodeProto) -> Builder:
+        """Indices that count the samples, as `mask[arange(batch), ...]` has, become the first sample's for each."""
+        source, add = self._value(node.input[0]), Builder(self.namer, node.name)
+        numbered = {**self.alone[0], node.input[0]: np.arange(source.size).reshape(source.shape)}
+        picked = self._results([node], {}, [numbered])[0][node.output[0]]
+        rows = add("Reshape", node.input[0], [-1, source.size // self.size])
+        taken = add("Gather", rows, picked.reshape(-1)[: picked.size // self.size], axis=1)
+        shape = add.constant([-1, *picked.shape[1:]])
+        add.nodes.append(helper.make_node("Reshape", [taken, shape], node.output, node.name))
+        return add
 
     def _counts(self, add: Builder, rank: int, axis: int) -> str:
         """Ones, with the batch at `axis`."""

@@ -33,8 +33,8 @@ class Place:
         return self._merged(self._apart(value, count).take(samples, self.axis + 1))
 
     @classmethod
-    def of(cls, calls: Sequence[np.ndarray], joint: np.ndarray, size: int) -> "Place | None":
-        """None unless `joint` holds just what `calls` do, each of which had `size` samples."""
+    def of(cls, calls: Sequence[np.ndarray], joint: np.ndarray, size: int, likely: Sequence[int]) -> "Place | None":
+        """None unless `joint` holds just what `calls` do, each of which had `size` samples. `likely` are outers."""
         shape = calls[0].shape
         if joint.ndim != len(shape) or any(each.shape != shape for each in calls):
             return None
@@ -42,8 +42,8 @@ class Place:
         if len(grown) != 1 or joint.shape[axis := grown[0]] != len(calls) * shape[axis] or shape[axis] % size:
             return None
         each = shape[axis] // size
-        for outer in dict.fromkeys([1, each, *(count for count in range(2, each) if each % count == 0)]):
-            if not difference(cls(axis, outer).joined(calls), joint):
+        for outer in dict.fromkeys([*likely, *range(1, each + 1)]):
+            if each % outer == 0 and not difference(cls(axis, outer).joined(calls), joint):
                 return cls(axis, outer)
         return None
 

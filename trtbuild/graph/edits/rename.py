@@ -24,7 +24,8 @@ def apply(graph: Graph, new: Mapping[str, str], bench: Bench) -> Edited:
     def moved(feed: Feed) -> Feed:
         return {new.get(name, name): value for name, value in feed.items()}
 
-    cases = (Case(moved(each.feed), moved(each.expected)) for each in bench.as_before(graph))
+    before = bench.as_before(graph) if bench.computable(graph, graph.output_names) else ()
+    cases = (Case(moved(each.feed), moved(each.expected)) for each in before)
     return Edited(renamed(graph, new), listed([f"{old} is {name}" for old, name in new.items()], 4), cases)
 
 
