@@ -3,51 +3,98 @@
 import shlex
 from collections.abc import Iterator
 
-from trtbuild.deploy.bundle import FLOAT_MODEL, Bundle, Export, text_file
+from trtbuild.deploy import libraries, text
+from trtbuild.deploy.bundle import FLOAT_MODEL, Bundle, Export
 from trtbuild.records import manifest
 from trtbuild.support.content import File
 from trtbuild.support.errors import InputError
 
+Profile = dict[str, list[list[int]]]
+_WORKSPACE_MB = 1024  # 8.2 defaults to 16, too little for most kernels. A Nano has 2 GB or more.
+
 
 def export(bundle: Bundle) -> Export:
     made, notes = {**bundle.copied(manifest.MODEL), **bundle.libraries}, []
-    made["trtexec11.sh"] = script("TensorRT 11", typed_arguments(bundle, manifest.ENGINE))
-    made["trtexec10.sh"] = script("TensorRT 10", [*typed_arguments(bundle, manifest.ENGINE), "--stronglyTyped"])
-    unnamable = [name for name in bundle.float_layers if "," in name or "*" in name]
-    if obstacle := bundle.legacy_obstacle or (
-        f"trtexec cannot name the float layer {unnamable[0]!r}" if unnamable else ""
-    ):
+    typed = typed_arguments(bundle, manifest.MODEL, manifest.ENGINE)
+    made["trtexec11.sh"] = script("TensorRT 11", typed)
+    made["trtexec10.sh"] = script("TensorRT 10", [*typed, "--stronglyTyped"])
+    if obstacle := legacy_obstacle(bundle):
         return Export(made, [f"There is no script for TensorRT 8: {obstacle}."])
-    legacy = list(_legacy_arguments(bundle))
-    made |= bundle.legacy_files() | {"trtexec8.sh": script("TensorRT 8.4 to 8.6", legacy)}
+    first = next(iter(bundle.record.profiles), {})
+    made |= bundle.legacy_files()
+    made["trtexec8.sh"] = script("TensorRT 8.4 to 8.6", legacy_arguments(bundle, FLOAT_MODEL, manifest.ENGINE, first))
+    if not any(port.dtype == "uint8" for port in (*bundle.record.inputs, *bundle.record.outputs)):
+        precision, flags = _without_pins(bundle)
+        arguments = [*_legacy_source(bundle, FLOAT_MODEL, manifest.ENGINE, first), f"--workspace={_WORKSPACE_MB}"]
+        made["trtexec82.sh"] = script(f"TensorRT 8.2, in {precision}", [*arguments, *flags])
+        if flags != _flags(bundle):
+            notes.append(f"8.2's trtexec cannot keep single layers in float, so trtexec82.sh builds in {precision}.")
     if bundle.has_half:
-        made["trtexec_dla.sh"] = script(
-            "DLA, with TensorRT 8.4 to 10.7", [*legacy, "--useDLACore=0", "--allowGPUFallback"]
-        )
+        fixed = {name: [best] * 3 for name, (_, best, _) in first.items()}
+        arguments = [*legacy_arguments(bundle, FLOAT_MODEL, manifest.ENGINE, fixed), "--useDLACore=0"]
+        made["trtexec_dla.sh"] = script("DLA, with TensorRT 8.4 to 10.7", [*arguments, "--allowGPUFallback"])
+        if fixed != first:
+            notes.append("DLA takes one shape, so its engine has only the `opt` shape of the first profile.")
     if len(bundle.record.profiles) > 1:
         notes.append("TensorRT 8 takes one shape profile, so its scripts use the first.")
     return Export(made, [*notes, "On the device, run the script for its TensorRT, as in `sh trtexec10.sh`."])
 
 
 def script(purpose: str, arguments: list[str]) -> File:
-    command = " \\\n  ".join(['exec "${TRTEXEC:-trtexec}"', *map(shlex.quote, arguments), '"$@"'])
-    return text_file(
-        "#!/bin/sh",
-        f"# Builds the engine for {purpose}. Set TRTEXEC where it is not on PATH.",
-        'cd "$(dirname "$0")" || exit',
-        command,
-    )
+    comment = f"Builds the engine for {purpose}. Set TRTEXEC where it is not on PATH."
+    return text.shell_script(comment, ['"${TRTEXEC:-trtexec}"', *map(shlex.quote, arguments)])
 
 
-def typed_arguments(bundle: Bundle, engine: str) -> list[str]:
+def typed_arguments(bundle: Bundle, model: str, engine: str) -> list[str]:
     profiles = bundle.record.profiles
-    arguments = [f"--onnx={manifest.MODEL}", f"--saveEngine={engine}"]
+    arguments = [f"--onnx={model}", f"--saveEngine={engine}"]
     for index, profile in enumerate(profiles):
         arguments += [f"--profile={index}", *_shapes(profile)] if len(profiles) > 1 else _shapes(profile)
-    return arguments + [f"--staticPlugins=./{name}" for name in bundle.libraries]
+    return [*arguments, *_plugins(bundle, "--staticPlugins")]
 
 
-def _shapes(profile: dict[str, list[list[int]]]) -> list[str]:
+def is_of_tensorrt8(bundle: Bundle) -> bool:
+    return bundle.has_full_engine and bundle.record.runtime.version.startswith("8.")
+
+
+def legacy_obstacle(bundle: Bundle) -> str:
+    """Why the trtexec of TensorRT 8 cannot build this, or nothing."""
+    unnamable = (name for name in bundle.float_layers if set(name) & set(",*'"))
+    return bundle.legacy_obstacle or next((f"trtexec cannot name the float layer {name!r}" for name in unnamable), "")
+
+
+def legacy_arguments(bundle: Bundle, model: str, engine: str, profile: Profile) -> list[str]:
+    arguments = [*_legacy_source(bundle, model, engine, profile), *_flags(bundle)]
+    if bundle.has_half and bundle.float_layers:
+        pins = ",".join(f"{name}:{precision}" for name, precision in bundle.float_layers.items())
+        arguments += ["--precisionConstraints=obey", f"--layerPrecisions={pins}"]
+    return arguments
+
+
+def _legacy_source(bundle: Bundle, model: str, engine: str, profile: Profile) -> list[str]:
+    return [f"--onnx={model}", f"--saveEngine={engine}", *_shapes(profile), *_plugins(bundle, "--plugins")]
+
+
+def _flags(bundle: Bundle) -> list[str]:
+    return ["--fp16"] * bundle.has_half + ["--int8", f"--calib={manifest.TABLE}"] * bundle.is_int8
+
+
+def _without_pins(bundle: Bundle) -> tuple[str, list[str]]:
+    """The narrowest precision that every layer may have, and its flags."""
+    if not bundle.has_half or "fp32" in bundle.float_layers.values():
+        return "FP32", []
+    return ("INT8", _flags(bundle)) if bundle.is_int8 and not bundle.float_layers else ("FP16", ["--fp16"])
+
+
+def _plugins(bundle: Bundle, opening: str) -> Iterator[str]:
+    """As a build loads them: each is opened, so that it may register itself, and then asked for its creators."""
+    for name, library in bundle.libraries.items():
+        yield f"{opening}=./{name}"
+        if libraries.offers_creators(library):
+            yield f"--dynamicPlugins=./{name}"
+
+
+def _shapes(profile: Profile) -> list[str]:
     def named(name: str) -> str:
         if "," in name or "'" in name:
             raise InputError(
@@ -58,16 +105,5 @@ def _shapes(profile: dict[str, list[list[int]]]) -> list[str]:
     return [
         f"--{which}Shapes="
         + ",".join(f"{named(name)}:{'x'.join(map(str, shapes[index]))}" for name, shapes in profile.items())
-        for index, which in enumerate(("min", "opt", "max"))
+        for index, which in enumerate(("min", "opt", "max") if profile else ())
     ]
-
-
-def _legacy_arguments(bundle: Bundle) -> Iterator[str]:
-    yield from (f"--onnx={FLOAT_MODEL}", f"--saveEngine={manifest.ENGINE}")
-    yield from (argument for profile in bundle.record.profiles[:1] for argument in _shapes(profile))
-    yield from ["--fp16"] if bundle.has_half else []
-    yield from ["--int8", f"--calib={manifest.TABLE}"] if bundle.is_int8 else []
-    if bundle.has_half and bundle.float_layers:
-        yield "--precisionConstraints=obey"
-        yield "--layerPrecisions=" + ",".join(f"{name}:{precision}" for name, precision in bundle.float_layers.items())
-    yield from (f"--plugins=./{name}" for name in bundle.libraries)
