@@ -1,139 +1,153 @@
-"""Configs for DeepStream's nvinfer, with the recipe's preprocessing."""
+"""Configs for DeepStream's nvinfer, with the recipe's preprocessing and the model's task."""
 
-import numpy as np
-from onnx import helper
+from collections.abc import Iterator
+from dataclasses import dataclass
 
 from trtbuild.calibration import table
-from trtbuild.data import shapes
-from trtbuild.deploy.bundle import FLOAT_MODEL, Bundle, Export, text_file
-from trtbuild.graph import names, protos
-from trtbuild.graph.model import Graph, edited
-from trtbuild.recipe.compose import inputs_of_build
-from trtbuild.recipe.schema import Image
+from trtbuild.deploy import libraries, trtexec
+from trtbuild.deploy.bundle import FLOAT_LAYERS, FLOAT_MODEL, Bundle, Export, text_file
+from trtbuild.deploy.nvinfer import parsers, tasks
+from trtbuild.deploy.nvinfer.frames import Frames
+from trtbuild.deploy.probe import Probe, Unrunnable
+from trtbuild.graph import protos
 from trtbuild.records import manifest
-from trtbuild.records.interface import Port
+from trtbuild.records.interface import Feed
 from trtbuild.support import files
-from trtbuild.support.content import File
+from trtbuild.support.content import File, Files
 from trtbuild.support.errors import InputError
 
+Settings = dict[str, object]
 _HEADER = "TRT-8601-EntropyCalibration2"  # nvinfer's calibrator is of this kind, and skips tables of others.
-_SCALED = "/over_std"
+_MODES = ["fp32", "int8", "fp16"]  # By network-mode.
+_RAW = "give raw output tensors. Set network-type and a parser for your model's task"
+
+
+@dataclass(frozen=True)
+class _Route:
+    """One way for nvinfer to come by an engine."""
+
+    suffix: str
+    purpose: str
+    model: str
+    mode: str
+    more: Settings
+    device: str = "gpu0"
+
+    def engine(self, batch: int) -> str:
+        """Where nvinfer saves what it builds. It builds again at each start unless model-engine-file names that."""
+        return f"{self.model}_b{batch}_{self.device}_{self.mode}.engine"
+
+    def settings(self, batch: int) -> Settings:
+        source = {"onnx-file": self.model, "model-engine-file": self.engine(batch)}
+        return {**source, "network-mode": _MODES.index(self.mode), **self.more}
 
 
 def export(bundle: Bundle) -> Export:
-    recipe = inputs_of_build(bundle.folder / manifest.RECIPE)
-    port = bundle.record.inputs[0]
-    if (spec := recipe.input(port.name).image) is None:
-        raise InputError(
-            f"nvinfer feeds the first input with video frames, and the recipe has no inputs.{port.name}.image."
-        )
-    if spec.in_graph:
-        raise InputError(f"nvinfer normalises frames itself. Build without inputs.{port.name}.image.in_graph.")
-    (width, height), channels_first = shapes.image_frame(recipe, port)
-    # nvinfer has one factor for all channels. Where their deviations differ, the graph makes up the rest.
-    std = np.broadcast_to(np.array(spec.std), spec.depth)
-    along_channels = (-1, 1, 1) if channels_first else (-1,)
-    rest = None if len(set(spec.std)) == 1 else (std[0] / std).reshape(along_channels).astype(port.dtype)
-    common = {
-        **_preprocessing(spec),
-        "infer-dims": ";".join(
-            map(str, (spec.depth, height, width) if channels_first else (height, width, spec.depth))
-        ),
-        "network-input-order": int(not channels_first),
-        "batch-size": shapes.best_shape(recipe, port)[0] or 1,
-        "gie-unique-id": 1,
-        "network-type": 100,
-        "output-tensor-meta": 1,
-        **({"custom-lib-path": next(iter(bundle.libraries))} if bundle.libraries else {}),
-    }
-    scaled = None if rest is None else _scaled(bundle.typed, port, rest)
-    made = protos.to_files(scaled, manifest.MODEL) if scaled else bundle.copied(manifest.MODEL)
-    notes = _caveats(bundle, spec)
-    typed = {"onnx-file": manifest.MODEL, "network-mode": 0, "strongly-typed": 1}
-    if bundle.has_full_engine and rest is None:
-        made |= bundle.copied(manifest.ENGINE)
-        typed["model-engine-file"] = manifest.ENGINE
+    frames = Frames.of(bundle)
+    libraries.require_self_registering(bundle, "nvinfer")
+    reading, said = _reading(bundle, frames)
+    model, notes = _dated(bundle, manifest.MODEL), [said, *frames.caveats(), *_caveats(bundle)]
+    routes = [_Route("", "DeepStream releases that have strongly-typed", model, "fp32", {"strongly-typed": 1})]
+    made = bundle.libraries | protos.to_files(frames.adapted(bundle.typed), model)
+    if obstacle := _legacy_obstacle(bundle):
+        notes.append(f"There is no config for TensorRT 8: {obstacle}.")
     else:
+        routes += _legacy_routes(bundle)
+        made |= _legacy_files(bundle, frames)
+    if bundle.has_full_engine and frames.is_direct:
+        route = routes[:2][-1] if trtexec.is_of_tensorrt8(bundle) else routes[0]
+        made[route.engine(frames.batch)] = bundle.copied(manifest.ENGINE)[manifest.ENGINE]
         notes.append(
-            f"{bundle.why_no_engine if rest is None else 'The graph gained a step'}, "
-            "so nvinfer builds its own on first use."
+            f"config_infer{route.suffix}.txt has the build's engine, for TensorRT {bundle.record.runtime.version}. "
+            "With another release or GPU, nvinfer builds its own in its place."
         )
-    made |= bundle.libraries | {
-        "config_infer.txt": _config("DeepStream releases that have strongly-typed", typed | common)
-    }
-    unnamable = [name for name in bundle.float_layers if ":" in name or ";" in name or not name.isprintable()]
-    if obstacle := bundle.legacy_obstacle or (
-        f"nvinfer cannot name the float layer {unnamable[0]!r}" if unnamable else ""
-    ):
-        return Export(made, [*notes, f"There is no config for TensorRT 8: {obstacle}."])
-    return Export(made | _legacy(bundle, port, rest, common), notes)
+    else:
+        why = bundle.why_no_engine if frames.is_direct else "The graph's input was changed to suit nvinfer"
+        notes.append(f"{why}, so nvinfer builds its own on first use, and keeps it in this folder.")
+    common = {**frames.settings, "gie-unique-id": 1, "network-type": 100, "output-tensor-meta": 1}
+    common |= {"custom-lib-path": next(iter(bundle.libraries))} if bundle.libraries else {}
+    for route in routes:
+        settings = route.settings(frames.batch) | common
+        made[f"config_infer{route.suffix}.txt"] = _config(f"{route.purpose}, giving raw tensors", settings, {})
+        if reading:
+            config = _config(route.purpose, settings | reading.settings, reading.for_each_class)
+            made |= {f"config_{reading.name}{route.suffix}.txt": config, **reading.files}
+    return Export(made, notes)
 
 
-def _preprocessing(spec: Image) -> dict[str, object]:
-    """nvinfer computes net-scale-factor * (pixel - offsets)."""
-    return {
-        "net-scale-factor": repr(1 / (spec.divide * spec.std[0])),
-        "offsets": ";".join(f"{mean * spec.divide:.9g}" for mean in np.broadcast_to(spec.mean, spec.depth)),
-        "model-color-format": ["rgb", "bgr", "gray"].index(spec.channels),
-        "maintain-aspect-ratio": int(spec.resize == "letterbox"),
-        "symmetric-padding": int(spec.resize == "letterbox" and spec.align == "center"),
-    }
+def _dated(bundle: Bundle, model: str) -> str:
+    """nvinfer names an engine after its graph. Under one name for all builds, it would go on loading the first."""
+    return model.replace(".onnx", f"_{bundle.record.fingerprint[:8]}.onnx")
 
 
-def _caveats(bundle: Bundle, spec: Image) -> list[str]:
-    notes = ["The configs give raw output tensors. Set network-type and a parser for your model's task."]
-    if spec.resize == "center_crop":
-        notes.append(
-            "nvinfer cannot crop: it stretches the frame. Crop the central "
-            f"{spec.crop_fraction:.1%} before it to match the recipe."
-        )
-    if spec.resize == "letterbox" and spec.pad:
-        notes.append(
-            f"nvinfer pads with black, and the recipe with {spec.pad}. `preset: deepstream` calibrates as nvinfer runs."
-        )
+def _reading(bundle: Bundle, frames: Frames) -> tuple[parsers.Reading | None, str]:
+    """With a note on it."""
+    try:
+        task = tasks.recognise(bundle, frames, _outputs(bundle, frames))
+    except Unrunnable as why:
+        return None, f"The outputs were not looked at, because {why}. The configs {_RAW}."
+    if task is None:
+        return None, f"The configs {_RAW}. A classifier is known by `outputs.NAME.kind: classes`."
+    reading = parsers.of(task, list(bundle.libraries))
+    first = f" Run `sh {parsers.SCRIPT}` on the device first." if parsers.SCRIPT in reading.files else ""
+    return reading, f"config_{reading.name}.txt reads {reading.summary}.{first} config_infer.txt gives raw tensors."
+
+
+def _outputs(bundle: Bundle, frames: Frames) -> Feed:
+    """For made-up frames. nvinfer makes room for one row of fixed size in each output for each frame."""
+    shapes = {name: ends[1] for profile in bundle.record.profiles[:1] for name, ends in profile.items()}
+    shapes |= {frames.port.name: frames.shape(frames.batch)}
+    if all(port.shape and isinstance(port.shape[0], str) for port in bundle.record.inputs):
+        shapes = {name: [min(frames.batch, 2), *shape[1:]] for name, shape in shapes.items()}
+    probe, batch = Probe(bundle), shapes[frames.port.name][0]
+    first, second = map(probe.run, probe.feeds(shapes, 2))
+    for name, values in first.items():
+        if values.shape[:1] != (batch,) or not values.size or values.shape != second[name].shape:
+            raise InputError(
+                f"nvinfer needs each output to have the batch as its first axis and a fixed size, and {name!r} is "
+                f"{list(values.shape)} for a batch of {batch}. Export the model so, or without its own NMS."
+            )
+    return first
+
+
+def _caveats(bundle: Bundle) -> Iterator[str]:
     if len(bundle.record.inputs) > 1:
-        notes.append("The other inputs must be filled by NvDsInferInitializeInputLayers in custom-lib-path.")
-    return [*notes, "nvinfer loads one library: link the plugins into it."] if len(bundle.libraries) > 1 else notes
+        yield "The other inputs must be filled by NvDsInferInitializeInputLayers in custom-lib-path."
+    if len(bundle.libraries) > 1:
+        yield "nvinfer loads one library: for config_infer.txt, link the plugins into it."
 
 
-def _legacy(bundle: Bundle, port: Port, rest: np.ndarray | None, common: dict[str, object]) -> dict[str, File]:
-    made = bundle.legacy_files() | (
-        {} if rest is None else protos.to_files(_scaled(bundle.float_graph, port, rest), FLOAT_MODEL)
-    )
-    settings: dict[str, object] = {
-        "onnx-file": FLOAT_MODEL,
-        "network-mode": 1 if bundle.is_int8 else 2 * bundle.has_half,
-    }
+def _legacy_obstacle(bundle: Bundle) -> str:
+    unnamable = (name for name in bundle.float_layers if ":" in name or ";" in name or not name.isprintable())
+    return bundle.legacy_obstacle or next((f"nvinfer cannot name the float layer {name!r}" for name in unnamable), "")
+
+
+def _legacy_routes(bundle: Bundle) -> Iterator[_Route]:
+    model, mode = _dated(bundle, FLOAT_MODEL), "int8" if bundle.is_int8 else "fp16" if bundle.has_half else "fp32"
+    more: Settings = {"int8-calib-file": manifest.TABLE} if bundle.is_int8 else {}
+    # nvinfer's INT8 mode does not enable FP16, and TensorRT refuses a layer's precision that is not enabled.
+    pins = {name: "fp32" if bundle.is_int8 else precision for name, precision in bundle.float_layers.items()}
+    if bundle.has_half and pins:
+        more["layer-device-precision"] = ";".join(f"{name}:{precision}:gpu" for name, precision in pins.items())
+    yield _Route("_trt8", "TensorRT 8 and earlier DeepStream releases", model, mode, more)
+    if bundle.has_half:
+        yield _Route("_dla", "DLA", model, mode, more | {"enable-dla": 1, "use-dla-core": 0}, "dla0")
+
+
+def _legacy_files(bundle: Bundle, frames: Frames) -> Files:
+    made = protos.to_files(frames.adapted(bundle.float_graph), _dated(bundle, FLOAT_MODEL))
+    made[FLOAT_LAYERS] = bundle.legacy_files()[FLOAT_LAYERS]
     if bundle.is_int8:
         written = table.parse(files.read_text(bundle.folder / manifest.TABLE), manifest.TABLE)
-        scales = dict(written.scales)
-        if rest is not None and port.name in scales:
-            scales |= {port.name + _SCALED: scales[port.name], port.name: scales[port.name] / float(rest.min())}
         header = written.header if written.header.endswith("EntropyCalibration2") else _HEADER
-        made[manifest.TABLE], settings["int8-calib-file"] = (
-            File.of(table.render(header, scales).encode()),
-            manifest.TABLE,
-        )
-    if bundle.has_half and bundle.float_layers:
-        settings["layer-device-precision"] = ";".join(
-            f"{name}:{precision}:gpu" for name, precision in bundle.float_layers.items()
-        )
-    made["config_infer_trt8.txt"] = _config("TensorRT 8 and earlier DeepStream releases", settings | common)
-    if bundle.has_half:
-        made["config_infer_dla.txt"] = _config("DLA", settings | common | {"enable-dla": 1, "use-dla-core": 0})
+        made[manifest.TABLE] = File.of(table.render(header, frames.scales(dict(written.scales))).encode())
     return made
 
 
-def _scaled(graph: Graph, port: Port, factors: np.ndarray) -> Graph:
-    namer = names.Namer.of(graph)
-    scaled, constant = namer(port.name + _SCALED), namer(f"{port.name}{_SCALED}_factors")
-    nodes = [edited(node) for node in graph.nodes]
-    names.rename_tensors(nodes, {port.name: scaled})
-    multiply = helper.make_node("Mul", [port.name, constant], [scaled], scaled)
-    return graph.with_(nodes=[multiply, *nodes], weights=graph.weights | {constant: factors})
-
-
-def _config(purpose: str, settings: dict[str, object]) -> File:
+def _config(purpose: str, settings: Settings, for_each_class: Settings) -> File:
     """A GLib key file, in which a backslash escapes."""
-    lines = (f"{key}={value}".replace("\\", "\\\\") for key, value in settings.items())
-    return text_file(f"# nvinfer settings for {purpose}.", "[property]", *lines)
+    lines = [f"# nvinfer settings for {purpose}."]
+    for group, entries in (("property", settings), ("class-attrs-all", for_each_class)):
+        lines += [f"[{group}]"] if entries else []
+        lines += (f"{key}={value}".replace("\\", "\\\\") for key, value in entries.items())
+    return text_file(*lines)
