@@ -14,7 +14,8 @@ from common import HERE, PEER_MODEL, PEERS_WORK, WORK, manifest, row, timed, trt
 
 from trtbuild import exporters
 from trtbuild.calibration import table
-from trtbuild.runtime import builder, exchange, host, worker
+from trtbuild.runtime import worker
+from trtbuild.runtime.loaded import Loaded
 
 COUNT, BATCH = 1024, 64
 MODEL, SAMPLES, RECIPE = WORK / "resnet50.onnx", WORK / "gpu.npz", WORK / "gpu.yaml"
@@ -121,18 +122,12 @@ def latency() -> None:
     trtbuild("build", RECIPE, "precision.default=fp16", "calibration.samples=32", "validation.samples=32")
     record, runtime = manifest(), manifest()["runtime"]["name"]
     row("trtbuild, FP16", f"{record['latency']['median_ms']:.3f} ms", f"verified: {record['engine_verified']}")
-    with worker.scratch() as folder:
-        exporters._export_classifier(_InHalf(), str(folder / builder.MODEL), 224)
-        common = {"runtime": runtime, "plugins": [], "python_path": []}
-        worker.call(
-            "builder:build",
-            folder,
-            profiles=[{"image": [SHAPE] * 3}],
-            capabilities=["CURRENT"] * (runtime == host.RTX),
-            **common,
-        )
-        exchange.save(folder / "feed0", {"image": np.load(SAMPLES)["image"][:BATCH]})
-        direct = worker.call("trial:run_cases", folder, profiles=[0], timed=0, **common)["median_ms"]
+    exporters._export_classifier(_InHalf(), str(half := WORK / "half.onnx"), 224)
+    with worker.Session() as session:
+        session.start(runtime)
+        engine = Loaded(session, session.ask("build", model=str(half), profiles=[{"image": [SHAPE] * 3}])[0])
+        engine.run({"image": np.load(SAMPLES)["image"][:BATCH]})
+        direct = engine.latency()["median_ms"]
     row("exported in half precision", f"{direct:.3f} ms", f"ours is {record['latency']['median_ms'] / direct - 1:+.1%}")
 
 

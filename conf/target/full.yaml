@@ -1,2 +1,2 @@
-# An engine for full TensorRT 10 or 11, built on the GPU of this machine.
+# An engine for full TensorRT, built on the GPU of this machine or of target.python.
 runtime: full

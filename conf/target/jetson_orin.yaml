@@ -1,4 +1,3 @@
-# Jetson Orin. The engine is built on the board, from the files of trtbuild export.
+# Jetson Orin. The engine is built on the board, through target.python or from an export.
 compute_capability: "8.7"
 precisions: [int8, fp16, bf16, fp32]
-engine: false

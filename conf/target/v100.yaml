@@ -1,3 +1,3 @@
-# Volta: V100. Needs full TensorRT 10 on that GPU.
+# Volta: V100. Needs full TensorRT on that GPU, 10.4 or older.
 compute_capability: "7.0"
 precisions: [int8, fp16, fp32]

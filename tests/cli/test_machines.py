@@ -60,9 +60,9 @@ def test_an_address_space_limit_costs_only_the_fixed_heap(project):
     assert said.returncode == 0 and "ulimit -v" in said.stdout and (project.out / "model.engine").is_file()
 
 
-@pytest.mark.parametrize("room", [1000, 20_000])
+@pytest.mark.parametrize("room", [1000, 12_000])
 def test_a_full_temporary_folder_is_named(project, room):
-    """No file may outgrow `room`: first the graph, then the engine. All else is in the cache."""
+    """No file may outgrow `room`: first the server's source, then the graph. All else is in the cache."""
     project.write(target="tensorrt").build("target=onnx", "output_dir=warm")
     said = project.process(
         "build", project.recipe, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (room,) * 2)

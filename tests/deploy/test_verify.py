@@ -21,7 +21,7 @@ def gpu(monkeypatch):
 
         ability = host.Ability(host.installed(host.RTX), True, True)
         monkeypatch.setattr(host, "gpu", lambda: host.Gpu("Card", "8.6", 1, "13.0"))
-        monkeypatch.setattr(host, "ability", lambda name: ability if name == host.RTX else None)
+        monkeypatch.setattr(host, "ability", lambda name, python=(): ability if name == host.RTX else None)
         monkeypatch.setattr(engine_check.Runner, "run", run_cases)
 
     return attach

@@ -1,6 +1,7 @@
 """The statistics pass on a GPU. It gives the same Statistics as the CPU's, for the same code to turn into scales."""
 
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,8 @@ from trtbuild.calibration.statistics import Channels, Histogram, Statistics, Wat
 from trtbuild.data.samples import SampleSet
 from trtbuild.graph import protos
 from trtbuild.graph.network import Network
-from trtbuild.runtime import builder, exchange, reduction, worker
+from trtbuild.records.manifest import MODEL
+from trtbuild.runtime import exchange, reduction, worker
 from trtbuild.support import parallel, progress
 from trtbuild.support.errors import EngineError
 
@@ -27,11 +29,14 @@ def measure(network: Network, watch: Watch, samples: SampleSet, loads: Mapping[s
     has_batch = all((protos.dims(network.types[name]) or [1])[0] is None for name in given)
     batch = int(np.clip(_BATCH_VALUES // sum(each.size for each in first.values()), 1, _MOST_BATCH)) if has_batch else 1
     request: dict[str, Any] = {"shapes": {name: first[name].shape for name in given}, **vars(watch)}
-    with worker.scratch(protos.to_files(protos.giving(network.graph, wanted), builder.MODEL)) as folder:
-        with worker.Job("reduction:measure", folder, batch=batch, **loads, **request) as job:
-            _write_inputs(folder, samples, given, workers)
-            with progress.task("Calibrating on the GPU"):
-                reply = job.result()
+    with worker.scratch() as folder, worker.Session() as session, ThreadPoolExecutor(1) as pool:
+        session.put(protos.to_files(protos.giving(network.graph, wanted), MODEL))
+        session.start(**loads)
+        shapes = pool.submit(session.ask_local, "reduction:prepare", batch=batch, **request)
+        _write_inputs(folder, samples, given, workers)
+        with progress.task("Calibrating on the GPU"):
+            reply = {"shapes": shapes.result()}
+            reply |= session.ask_local("reduction:measure", folder=str(folder), names=given)
         progress.log.info(f"The pass over {len(samples)} samples took {reply['seconds']:.2f} s on the GPU.")
         return _statistics(watch, exchange.load(folder / reduction.RESULT), reply)
 
@@ -50,7 +55,6 @@ def _write_inputs(folder: Path, samples: SampleSet, names: list[str], workers: i
             stores[name][index] = value
 
     list(parallel.ordered_map(write, range(len(samples)), workers, "Decoding samples"))
-    (folder / reduction.READY).touch()
 
 
 def _statistics(watch: Watch, found: Mapping[str, np.ndarray], reply: Mapping[str, Any]) -> Statistics:

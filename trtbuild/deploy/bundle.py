@@ -1,11 +1,15 @@
 """What every export starts from: a checked build folder, and the graphs that can be made of it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
+import numpy as np
+
+from trtbuild.device import generations
 from trtbuild.graph import onnxfile, protos
 from trtbuild.graph.model import Graph
+from trtbuild.graph.passes import older
 from trtbuild.graph.simulate import float_twin
 from trtbuild.records import manifest
 from trtbuild.records.manifest import Manifest
@@ -20,6 +24,7 @@ FLOAT_MODEL, FLOAT_LAYERS = "model_float.onnx", "float_layers.txt"
 class Export:
     files: dict[str, File]
     notes: list[str]
+    input_factors: dict[str, np.ndarray] = field(default_factory=dict)  # What only its graph multiplies by.
 
 
 def text_file(*lines: str) -> File:
@@ -41,9 +46,13 @@ class Bundle:
         return onnxfile.read(self.folder / manifest.MODEL).graph
 
     @cached_property
+    def _older(self) -> tuple[Graph, list[str]]:
+        return older.for_parser(float_twin(self.typed), generations.OLDEST)
+
+    @property
     def float_graph(self) -> Graph:
-        """With recovery's weights, for a TensorRT that takes its scales from the table."""
-        return float_twin(self.typed)
+        """With recovery's weights, for a TensorRT 8 that takes its scales from the table."""
+        return self._older[0]
 
     @property
     def has_full_engine(self) -> bool:
@@ -60,7 +69,13 @@ class Bundle:
     def legacy_obstacle(self) -> str:
         """Why TensorRT 8 cannot build this, or nothing."""
         used = {layer.precision for layer in self.record.layers.values() if not layer.format.in_tensorrt8}
-        return f"TensorRT 8 has no {' or '.join(sorted(used)).upper()}" if used else ""
+        if used:
+            return f"TensorRT 8 has no {' or '.join(sorted(used)).upper()}"
+        try:
+            _ = self.float_graph
+        except InputError as error:
+            return str(error).rstrip(".")
+        return ""
 
     @property
     def is_int8(self) -> bool:
@@ -73,8 +88,8 @@ class Bundle:
     @cached_property
     def float_layers(self) -> dict[str, str]:
         """The nodes that a weakly typed TensorRT must be told to keep in their precision."""
-        layers, nodes = self.record.layers.items(), self.float_graph.by_name
-        return {name: layer.precision for name, layer in layers if layer.required and name in nodes}
+        required = {name: layer.precision for name, layer in self.record.layers.items() if layer.required}
+        return older.pins_for(self.float_graph, required) | dict.fromkeys(self._older[1], "fp32")
 
     def legacy_files(self) -> dict[str, File]:
         listing = text_file(*(f"{name}\t{precision}" for name, precision in self.float_layers.items()))

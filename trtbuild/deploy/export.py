@@ -3,13 +3,17 @@
 from pathlib import Path
 
 from trtbuild.cache import store
-from trtbuild.deploy import deepstream, triton, trtexec
+from trtbuild.deploy import deepstream, runner, triton, trtexec
 from trtbuild.deploy.bundle import Bundle, Export
 from trtbuild.records import currency, ledger, manifest
 from trtbuild.records.folder import OutputFolder
 from trtbuild.support.errors import DriftError, InputError
 
 FORMATS = {"trtexec": trtexec.export, "triton": triton.export, "deepstream": deepstream.export}
+
+
+def _made(form: str, bundle: Bundle) -> Export:
+    return runner.added_to(FORMATS[form](bundle), bundle)
 
 
 def export(build: Path, form: str, output: Path | None = None) -> tuple[Path, Export]:
@@ -19,7 +23,7 @@ def export(build: Path, form: str, output: Path | None = None) -> tuple[Path, Ex
     target = (output or bundle.folder / form).absolute()
     if target.resolve() == bundle.folder.resolve():
         raise InputError(f"{target} is the build itself. Export to another folder.")
-    made, fingerprint, cache = {form: FORMATS[form](bundle)}, bundle.record.fingerprint, store.Store.at(None)
+    made, fingerprint, cache = {form: _made(form, bundle)}, bundle.record.fingerprint, store.Store.at(None)
     folder, origin = OutputFolder(target, cache, owner=form), ledger.origin_of(target, bundle.folder)
     with folder.editing() as record:
         in_use = {owner for owner, owned in record.files.items() if any(map(folder.digest, owned))}
@@ -32,7 +36,7 @@ def export(build: Path, form: str, output: Path | None = None) -> tuple[Path, Ex
                 "Export to another folder, or remove this one."
             )
         if record.origin == origin:  # Formats share files such as the graph, so all are renewed together.
-            made |= {each: FORMATS[each](bundle) for each in outdated if each != form and each in FORMATS}
+            made |= {each: _made(each, bundle) for each in outdated if each != form and each in FORMATS}
         for new in made.values():
             folder.require_replaceable(folder.changed(new.files), partners=outdated if len(made) > 1 else ())
         folders = {each: OutputFolder(target, cache, owner=each) for each in made}

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from trtbuild.records import currency, manifest
 from trtbuild.runtime import host
-from trtbuild.runtime.engine import Engine, from_file
+from trtbuild.runtime.engine import Engine
 from trtbuild.support.errors import EngineError, InputError
 from trtbuild.support.progress import log
 
@@ -22,4 +22,4 @@ def load(build: str | os.PathLike[str]) -> Engine:
     plugins = [
         {**vars(each), "library": each.library and str(folder.absolute() / each.library)} for each in record.plugins
     ]
-    return from_file(folder / manifest.ENGINE, record.runtime.name, plugins)
+    return Engine(folder / manifest.ENGINE, record.runtime.name, plugins)

@@ -1,15 +1,16 @@
 """The TensorRT that builds the engine, and the stage that has it do so."""
 
-import os
 import re
 from collections import defaultdict
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+from trtbuild.cache import store
 from trtbuild.cache.watching import VARIABLE, digest_of
 from trtbuild.data import shapes
+from trtbuild.device.weak import Weak
 from trtbuild.formats import FP8, INT8
 from trtbuild.pipeline.constraints import Constraints
 from trtbuild.pipeline.libraries import Libraries
@@ -18,10 +19,11 @@ from trtbuild.pipeline.stage import Context
 from trtbuild.pipeline.typed import Typed
 from trtbuild.recipe.schema import Recipe
 from trtbuild.records import manifest
+from trtbuild.records.manifest import TIMING_CACHE
 from trtbuild.runtime import addresses, host, worker
 from trtbuild.support import files, progress
 from trtbuild.support.content import File, Files
-from trtbuild.support.errors import EngineError, InputError
+from trtbuild.support.errors import EngineError, InputError, raise_all
 
 
 @dataclass(frozen=True)
@@ -36,20 +38,43 @@ class TensorRt:
     def __init__(self, context: Context, recipe: Recipe, source: Source, libraries: Libraries, timings: bytes) -> None:
         self.context, self.libraries, self.python_path = context, libraries, recipe.python_path
         self._recipe, self._source, self._timings = recipe, source, timings
+        self.python, self._options = recipe.target.command, recipe.target.builder.model_dump(exclude_defaults=True)
 
     @property
     def key(self) -> Any:
-        tools, options = self.toolchain, os.environ.get(addresses.COMPILER_OPTIONS)
-        inputs = [self.profiles, self.libraries, files.sha256_of([self._timing_cache])]
-        return [tools.name, tools.version, tools.capabilities, tools.built_on, options, self._fixed_heap, inputs]
+        tools, there, target = self.toolchain, self.machine, self._recipe.target
+        inputs = [self.profiles, self.libraries, files.sha256_of([self._given_timings]), target.builder]
+        far = [str(there.gpu), self._recipe.precision] if self.python or self._is_weakly_typed else None
+        options = [there.system["compiler_options"], self._fixed_heap, far]
+        return [tools.name, tools.version, tools.capabilities, tools.built_on, options, inputs]
+
+    @cached_property
+    def machine(self) -> host.Machine:
+        return host.machine(self.python)
 
     @cached_property
     def toolchain(self) -> host.Toolchain:
-        return host.toolchain(self._recipe.target, FP8 in self._recipe.precision.used, self.context.store)
+        tools = host.toolchain(self._recipe.target, FP8 in self._recipe.precision.used, self.context.store)
+        raise_all([*tools.api.refusals(self._options, tools.dla_cores), *self._faults_with(tools)])
+        return tools
+
+    def _faults_with(self, tools: host.Toolchain) -> Iterator[str]:
+        for form in self._recipe.precision.used:
+            if not form.in_tensorrt8 and tools.api.is_weakly_typed("dla_core" in self._options):
+                who = "DLA" if "dla_core" in self._options else tools.api
+                yield f"{who} has no {form.name.upper()}. Use {' or '.join(form.instead)} in `precision`."
+        ranges = [(name, low, high) for each in self.profiles for name, (low, _, high) in each.items()]
+        if "dla_core" in self._options and (name := next((n for n, low, high in ranges if low != high), None)):
+            yield f"target.builder.dla_core: DLA takes no range of shapes. Give inputs.{name}.shape one shape."
+
+    @property
+    def _is_weakly_typed(self) -> bool:
+        return self.toolchain.api.is_weakly_typed("dla_core" in self._options)
 
     @cached_property
     def heap_obstacle(self) -> str:
-        return addresses.obstacle(self.toolchain.version) if self.toolchain.name == host.RTX else ""
+        tools = self.toolchain
+        return addresses.obstacle(tools.version, self.machine.system) if tools.name == host.RTX else ""
 
     @property
     def _fixed_heap(self) -> bool:
@@ -68,31 +93,46 @@ class TensorRt:
         return [{name: [each.min, each.opt, each.max] for name, each in profile.items()} for profile in found]
 
     @cached_property
-    def _timing_cache(self) -> bytes:
-        if self.toolchain.name != host.FULL:
+    def _given_timings(self) -> bytes:
+        if not self.toolchain.api.times_kernels:
             return b""
         location = self._recipe.target.timing_cache
         return self._timings or (files.local_file(location, "target.timing_cache").read_bytes() if location else b"")
 
-    def build(self, graph: Files, int8_ops: Collection[str] = ()) -> Files:
-        with worker.scratch(graph) as folder:
-            if known := self._timing_cache:
-                (folder / manifest.TIMING_CACHE).write_bytes(known)
-            read = worker.call(
-                "builder:build",
-                folder,
-                variables=addresses.environment() if self._fixed_heap else None,
-                fixed_heap=self._fixed_heap,
-                runtime=self.toolchain.name,
-                profiles=self.profiles,
-                capabilities=self.toolchain.capabilities,
-                plugins=self.libraries.requests(int8_ops),
-                python_path=self.python_path,
+    def build(self, graph: Files, int8_ops: Collection[str] = (), pins: Mapping[str, str] | None = None) -> Files:
+        """`graph` may come with its table. `pins` are the float precisions that a weakly typed network must keep."""
+        tools, cache, weakly = self.toolchain, self.context.store, None
+        if self._is_weakly_typed:
+            graph, weakly = self._weak_form(graph, pins or {})
+        # Kernel timings are kept for each model, so that a lock holds those of its own model alone.
+        key = store.key_of(tools.name, tools.version, tools.built_on, self._source.file)
+        kept = cache.get("timings", key, File) if tools.api.times_kernels else None
+        settings = {"profiles": self.profiles, "capabilities": tools.capabilities, "options": self._options}
+        with worker.Session(self.python, addresses.VARIABLES if self._fixed_heap else ()) as session:
+            if trace := None if self.python else self.libraries.trace:
+                session.ask_local("watched:begin", python_path=self.python_path)
+            session.start(tools.name, self.libraries.requests(int8_ops), self.python_path)
+            session.put(graph)
+            known = self._given_timings or (kept.joined() if kept else b"")
+            plan, timings = session.ask(
+                "build", model=manifest.MODEL, fixed_heap=self._fixed_heap, weakly=weakly, timings=known, **settings
             )
-            if trace := self.libraries.trace:  # The child's variables are not all this process's.
+            if trace:  # That process's variables are not all this one's.
+                read = session.ask_local("watched:reads")
                 trace.add(read | {name: digest_of(name) for name in read if name.startswith(VARIABLE)})
-            made = (folder / name for name in (manifest.ENGINE, manifest.TIMING_CACHE))
-            return {path.name: File.of(path.read_bytes()) for path in made if path.exists()}
+        made = {name: File.of(bytes(each)) for name, each in ((manifest.ENGINE, plan), (TIMING_CACHE, timings)) if each}
+        if timings:
+            cache.put("timings", key, File, made[TIMING_CACHE])
+        return made
+
+    def _weak_form(self, graph: Files, pins: Mapping[str, str]) -> tuple[Files, Weak]:
+        from trtbuild.graph import onnxfile, protos
+        from trtbuild.runtime.weak_form import weak_form
+
+        with worker.scratch(graph) as folder:
+            typed = onnxfile.read(folder / manifest.MODEL).graph
+            form, weakly = weak_form(typed, pins, self.toolchain.api.release, "dla_core" in self._options)
+            return graph | ({} if form is typed else protos.to_files(form, manifest.MODEL)), weakly
 
     def explained(self, error: EngineError) -> EngineError:
         if isinstance(error, worker.Crash) and (plugins := self._source.plugins):
@@ -114,10 +154,10 @@ class TensorRt:
         return EngineError(f"{error}\n{remedy}")
 
 
-def build_as_given(tensorrt: TensorRt, graph: Files) -> Built:
+def build_as_given(tensorrt: TensorRt, graph: Files, pins: Mapping[str, str] | None = None) -> Built:
     try:
         with progress.task("Building the engine"):
-            return Built(tensorrt.build(graph))
+            return Built(tensorrt.build(graph, (), pins))
     except (worker.Refusal, worker.Crash) as error:
         raise tensorrt.explained(error) from error
 
@@ -127,7 +167,9 @@ def build_or_blame(tensorrt: TensorRt, typed: Typed, floating: str) -> Built:
     int8_ops = {layer.op for layer in typed.written.value.layers.values() if layer.format is INT8}
     try:
         with progress.task("Building the engine"):
-            return Built(tensorrt.build(typed.files, int8_ops))
+            return Built(
+                tensorrt.build(typed.written.value.files, int8_ops, manifest.pins_of(typed.written.value.layers))
+            )
     except (worker.Refusal, worker.Crash) as error:
         with progress.task("Finding what TensorRT refuses"):
             return Built({}, dict.fromkeys(_refused(tensorrt, typed, floating, error), str(error)))
@@ -138,7 +180,8 @@ def _refused(tensorrt: TensorRt, typed: Typed, floating: str, error: EngineError
 
     def builds(kept: Collection[str]) -> bool:
         try:
-            tensorrt.build(typed.without(set(written.quantized).difference(kept), floating))
+            trial = typed.without(set(written.quantized).difference(kept), floating)
+            tensorrt.build(written.files | trial, (), manifest.pins_of(written.layers))
         except (worker.Refusal, worker.Crash):
             return False
         return True

@@ -20,7 +20,7 @@ from trtbuild.records.diagnosis import Diagnosis
 from trtbuild.records.interface import Feed
 from trtbuild.records.manifest import Latency
 from trtbuild.records.verdict import Verdict
-from trtbuild.runtime import exchange, host
+from trtbuild.runtime import exchange
 from trtbuild.support import parallel
 from trtbuild.support.content import File, Files
 from trtbuild.support.errors import EngineError
@@ -39,14 +39,17 @@ class Verified:
 def runner_for(tensorrt: TensorRt, engine: File) -> "Runner":
     from trtbuild.validation.engine_check import Runner
 
-    card = gpu.name if (gpu := host.gpu()) else ""
-    return Runner(engine, tensorrt.toolchain.name, card, tensorrt.libraries.requests(), tensorrt.python_path)
+    card, plugins = gpu.name if (gpu := tensorrt.machine.gpu) else "", tensorrt.libraries.requests()
+    return Runner(engine, tensorrt.toolchain.name, card, plugins, tensorrt.python_path, tensorrt.python)
 
 
-def _twin(tensorrt: TensorRt, graph: Files) -> "Runner":
+def twin(tensorrt: TensorRt, typed: Typed, graph: Files) -> "Runner":
     """For another form of the build's graph."""
-    built = tensorrt.context.stage("twin", build_as_given, tensorrt, graph).value
-    return runner_for(tensorrt, built.files[manifest.ENGINE])
+    written = typed.written.value
+    stage = tensorrt.context.stage(
+        "twin", build_as_given, tensorrt, written.files | graph, manifest.pins_of(written.layers)
+    )
+    return runner_for(tensorrt, stage.value.files[manifest.ENGINE])
 
 
 def _pairs(reference: FloatOutputs, samples: SampleSet) -> list[Callable[[], "Pair"]]:
@@ -86,10 +89,10 @@ def _completed(latency: Latency, tensorrt: TensorRt, typed: Typed, cases: Iterat
     times = {name: round(latency.layers_ms[name], 5) for name in layers if name in latency.layers_ms}
     added = sum(time for name, time in latency.layers_ms.items() if name not in layers)
     latency = dataclasses.replace(latency, layers_ms=times | {"(casts, Q/DQ and reformats)": round(added, 5)})
-    if not any(choice.quantized for choice in typed.planned.value.plan.layers.values()):
+    if not typed.written.value.quantized:
         return latency
     best = (case for case in cases if case.is_best or not tensorrt.profiles)
-    timed = _twin(tensorrt, typed.half_twin()).run(best, lambda *_: None, True)
+    timed = twin(tensorrt, typed, typed.half_twin()).run(best, lambda *_: None, True)
     return dataclasses.replace(latency, fp16_median_ms=timed.median_ms if timed else None)
 
 
@@ -103,7 +106,7 @@ def _diagnose(tensorrt: TensorRt, typed: Typed, gate: Gate, cases: Iterator["Cas
     made = {name: graph.by_name[name].output[0] for name in typed.model.network.layers if name in graph.by_name}
     exposed = protos.giving(graph, made.values())
     try:
-        runner, case = _twin(tensorrt, protos.to_files(exposed, manifest.MODEL)), next(cases)
+        runner, case = twin(tensorrt, typed, protos.to_files(exposed, manifest.MODEL)), next(cases)
         expected = gate.testbed.workload.cpu.runner(simulated(exposed))(case.feed)
         runner.run([case], lambda _, got: found.update(got), False)
     except EngineError:

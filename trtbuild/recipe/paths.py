@@ -10,6 +10,7 @@ from trtbuild.support.files import HUB
 from trtbuild.support.usercode import CALLABLE
 
 _SEPARATOR = "\0"  # Between a folder and the path relative to it, until interpolations are resolved.
+PYTHON_KEY = ("target", "python")
 _PATTERNS = [key.split(".") for key in PATH_KEYS]
 
 
@@ -29,6 +30,8 @@ def map_paths(value: Any, change: Callable[[str], str], at: tuple[str, ...] = ()
         len(pattern) == len(at) and all(want in ("*", got) for want, got in zip(pattern, at, strict=True))
         for pattern in _PATTERNS
     )
+    if at == PYTHON_KEY and isinstance(value, str):  # A bare name is looked up on PATH, as a shell would.
+        is_path = "/" in value.partition(" ")[0]
     return change(str(value)) if is_path and value != "???" else value
 
 

@@ -132,4 +132,6 @@ def portable(recipe: Recipe, protect: Callable[[Any], Any] = lambda content: con
     content = recipe.model_dump(exclude=LOCAL_KEYS, exclude_none=True)
     for keys, path in recipe.wording.paths.items():
         put(content, keys, path)
-    return dict(_texts(withholding(recipe, protect(content)), files.as_text))
+    content = withholding(recipe, protect(content))
+    content["target"].pop("python", None)  # It names hosts and users.
+    return dict(_texts(content, files.as_text))

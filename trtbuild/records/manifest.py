@@ -16,6 +16,7 @@ from trtbuild.support.errors import DriftError, InputError
 
 FORMAT = 2
 LEAST_GAIN = 0.97  # Of FP16's time. Two builds of one graph differ by as much.
+_BY_RECIPE = ("precision.default", "precision.fallback")
 MANIFEST, FAILURE, UNFINISHED = "manifest.json", "failure.json", "trtbuild-unfinished.txt"
 MODEL, ENGINE, TABLE, RECIPE = "model.onnx", "model.engine", "calibration.table", "recipe.yaml"
 REPORT, FAILURE_REPORT, SAMPLES, TIMING_CACHE = "report.html", "failure.html", "samples.npz", "timing.cache"
@@ -51,6 +52,13 @@ def share_of(form: NumberFormat, layers: dict[str, LayerRecord]) -> float:
     """Of the multiply-accumulates."""
     total = sum(layer.macs for layer in layers.values())
     return round(sum(layer.macs for layer in layers.values() if layer.format is form) / (total or 1), 6)
+
+
+def pins_of(layers: dict[str, LayerRecord]) -> dict[str, str]:
+    """The layers that a weakly typed TensorRT must be told to keep in their float precision."""
+    asked = (name for name, layer in layers.items() if layer.precision == "fp32" and layer.reason in _BY_RECIPE)
+    pinned = {*asked, *(name for name, layer in layers.items() if layer.required)}
+    return {name: layer.precision for name, layer in layers.items() if name in pinned}
 
 
 @dataclass(frozen=True)

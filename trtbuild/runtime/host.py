@@ -1,18 +1,19 @@
-"""What this machine has: a GPU, and which TensorRT. Nothing here loads TensorRT into this process."""
+"""What a machine has: a GPU, and which TensorRT. Nothing here loads TensorRT into this process."""
 
-import ctypes
 import importlib.util
 import os
-import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
-from typing import Any
 
 from trtbuild.cache import store
+from trtbuild.device import cuda, generations
+from trtbuild.device.generations import FULL as FULL
+from trtbuild.device.generations import RTX as RTX
+from trtbuild.device.system import System, system
 from trtbuild.recipe.target import Target
+from trtbuild.runtime.worker import Python, Session, Unreachable
 from trtbuild.support.errors import EngineError, InputError
 
-FULL, RTX = "tensorrt", "tensorrt-rtx"
 _RTX_CAPABILITIES = {"7.5": "SM75", "8.0": "SM80", "8.6": "SM86", "8.9": "SM89", "12.0": "SM120", "12.1": "SM121"}
 _RTX_FP8 = ["SM89", "SM120", "SM121"]
 
@@ -33,6 +34,15 @@ class Ability:
     can_build: bool
     can_run: bool
     obstacle: str = ""
+    dla_cores: int = 0
+
+
+@dataclass(frozen=True)
+class Machine:
+    gpu: Gpu | None
+    system: System
+    versions: dict[str, str]  # Of each runtime that is installed.
+    obstacles: dict[str, str] = field(default_factory=dict)  # Why one cannot be loaded.
 
 
 @dataclass(frozen=True)
@@ -44,6 +54,11 @@ class Toolchain:
     capabilities: list[str]  # RTX's names. Empty for RTX's default of 8.0 and later, and for full TensorRT.
     built_on: str | None  # The GPU, where the engine is specific to it.
     cannot_run: str  # Why no engine can run here, or nothing if it can.
+    dla_cores: int = 0
+
+    @property
+    def api(self) -> generations.Ten:
+        return generations.generation(self.name, self.version)
 
     @property
     def gpus(self) -> str:
@@ -53,19 +68,7 @@ class Toolchain:
 @cache
 def gpu() -> Gpu | None:
     """The first visible GPU, from the driver."""
-    try:
-        cuda = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
-    except OSError:
-        return None
-    name, major, minor, driver = ctypes.create_string_buffer(256), ctypes.c_int(), ctypes.c_int(), ctypes.c_int()
-    if cuda.cuInit(0) or cuda.cuDeviceGetName(name, len(name), 0):
-        return None
-    cuda.cuDeviceComputeCapability(ctypes.byref(major), ctypes.byref(minor), 0)
-    count = ctypes.c_int()
-    cuda.cuDeviceGetCount(ctypes.byref(count))
-    cuda.cuDriverGetVersion(ctypes.byref(driver))
-    version = f"{driver.value // 1000}.{driver.value % 1000 // 10}"
-    return Gpu(name.value.decode(), f"{major.value}.{minor.value}", count.value, version)
+    return Gpu(**found) if (found := cuda.gpu()) else None
 
 
 def gpu_ids() -> list[str]:
@@ -82,57 +85,111 @@ def installed(runtime: str) -> str | None:
     return next(filter(None, map(store.version_of, names)), "unknown")
 
 
+def machine(python: Python) -> Machine:
+    if python:
+        return _far(python)
+    return Machine(gpu(), system(), {each: version for each in (FULL, RTX) if (version := installed(each))})
+
+
 @cache
-def ability(runtime: str) -> Ability | None:
+def _far(python: Python) -> Machine:
+    versions, obstacles = {}, {}
+    with Session(python) as session:
+        found = session.ask("survey")
+        for runtime in found["runtimes"]:
+            try:
+                versions[runtime] = session.ask("start", runtime=runtime)
+            except Unreachable:
+                raise
+            except EngineError as error:
+                versions[runtime], obstacles[runtime] = "unknown", str(error)
+    return Machine(found["gpu"] and Gpu(**found["gpu"]), found["system"], versions, obstacles)
+
+
+@cache
+def ability(runtime: str, python: Python = ()) -> Ability | None:
     """None where the runtime is not installed. With a GPU, this builds and runs a small engine to find out."""
-    if (version := installed(runtime)) is None:
+    there = machine(python)
+    if (version := there.versions.get(runtime)) is None:
         return None
-    if gpu() is None:
-        return Ability(version, runtime == RTX, False, "there is no NVIDIA GPU here")
-    from trtbuild.runtime import worker
+    if runtime in there.obstacles:
+        return Ability(version, False, False, there.obstacles[runtime])
+    if there.gpu is None:
+        why = "target.python finds no NVIDIA GPU" if python else "there is no NVIDIA GPU here"
+        return Ability(version, runtime == RTX, False, why)
+    return _tried(runtime, python, version)
 
+
+def _tried(runtime: str, python: Python, version: str) -> Ability:
+    import numpy as np
+    import onnx.parser
+
+    from trtbuild.runtime.loaded import Loaded
+
+    model = '<ir_version: 8, opset_import: ["": 17]> g (float[2] x) => (float[2] y) { y = Relu(x) }'
+    can_build = runtime == RTX
     try:
-        with worker.scratch() as folder:
-            found: dict[str, Any] = worker.call("inference:try_runtime", folder, runtime=runtime)
+        with Session(python) as session:
+            version = session.ask("start", runtime=runtime)
+            session.ask("put", name="relu.onnx", content=onnx.parser.parse_model(model).SerializeToString())
+            plan, can_build = session.ask("build", model="relu.onnx")[0], True
+            is_right = Loaded(session, plan).run({"x": np.array([-1, 2], np.float32)})["y"].tolist() == [0, 2]
+            cores = session.ask("dla_cores") if runtime == FULL else 0
+    except Unreachable:
+        raise
     except EngineError as error:
-        return Ability(version, runtime == RTX, False, str(error))
-    return Ability(version, runtime == RTX or found["built"], found["ran"], found["obstacle"])
+        return Ability(version, can_build, False, f"{runtime} cannot use this GPU ({error})")
+    return Ability(version, True, is_right, "" if is_right else f"{runtime} computes a ReLU wrongly here", cores)
 
 
-def known_ability(runtime: str, cache: store.Store) -> Ability | None:
+def _known_ability(runtime: str, python: Python, cache: store.Store) -> Ability | None:
     """`ability`, remembered where it was complete: an obstacle may be gone next time."""
-    if gpu() is None or installed(runtime) is None:
-        return ability(runtime)
-    key = store.key_of(runtime, installed(runtime), str(gpu()), importlib.util.find_spec("cupy") is None)
-    if (found := cache.get("host", key, Ability)) is None and (found := ability(runtime)) and found.can_run:
+    there = machine(python)
+    if there.gpu is None or runtime not in there.versions:
+        return ability(runtime, python)
+    key = store.key_of(runtime, python, there.versions[runtime], str(there.gpu))
+    if (found := cache.get("host", key, Ability)) is None and (found := ability(runtime, python)) and found.can_run:
         cache.put("host", key, Ability, found)
     return found
 
 
 def toolchain(target: Target, uses_fp8: bool, cache: store.Store) -> Toolchain:
-    here = gpu()
+    python, here = target.command, machine(target.command).gpu
     is_this_gpu = here is not None and target.compute_capability in (None, here.capability)
-    full = known_ability(FULL, cache) if target.runtime != "rtx" else None
+    full = _known_ability(FULL, python, cache) if target.runtime != "rtx" else None
     if here and full and full.can_build and is_this_gpu:
-        return Toolchain(FULL, full.version, [], here.name, full.obstacle)
-    if target.runtime == "full":
-        absent = "it is not installed: run `pip install tensorrt`"
-        why = absent if full is None else full.obstacle or "this is another GPU"
+        return Toolchain(FULL, full.version, [], here.name, full.obstacle, full.dla_cores)
+    rtx = _known_ability(RTX, python, cache) if target.runtime != "full" else None
+    if rtx is None and (full or target.runtime == "full"):
+        absent = f"it is not installed{' for target.python' * bool(python)}: run `pip install tensorrt`"
+        other = here and f"the GPU, {here.name}, has compute capability {here.capability}"
+        why = absent if full is None else full.obstacle or f"{other} and the target {target.compute_capability}"
+        raise EngineError(f"Full TensorRT builds on the target GPU, but {why}. Or use target=rtx or target=onnx.")
+    if rtx is None or not rtx.can_build:
         raise EngineError(
-            f"The recipe asks for full TensorRT, which builds on the target GPU, but {why}. Or use target=rtx."
-        )
-    if (rtx := known_ability(RTX, cache)) is None:
-        raise EngineError(
-            "No usable TensorRT is installed. Run `pip install tensorrt-rtx` (Linux and Windows; needs no GPU), "
+            f"No usable TensorRT is installed{' for target.python' * bool(python)}. {rtx.obstacle if rtx else ''}"
+            "Run `pip install tensorrt-rtx` (Linux and Windows; needs no GPU), "
             "or use target=onnx to stop at the quantized graph."
         )
+    tools = _rtx_toolchain(target, uses_fp8, rtx, here if is_this_gpu else None, here)
+    if here and is_this_gpu and target.runtime == "auto" and tools.cannot_run:
+        raise EngineError(
+            f"The GPU at hand, {here.name}, could not run the engine: {tools.cannot_run}"
+            f"{f'; and {full.obstacle}' if full else ''}. Install full TensorRT, or name a Python that has it in "
+            "target.python. target=rtx builds for other GPUs, and target=onnx stops at the graph."
+        )
+    return tools
+
+
+def _rtx_toolchain(target: Target, uses_fp8: bool, rtx: Ability, aimed_at: Gpu | None, here: Gpu | None) -> Toolchain:
     is_portable = here is not None and here.capability in _RTX_CAPABILITIES and here.capability != "7.5"
-    if here and is_this_gpu and rtx.can_run and not is_portable:
-        return Toolchain(RTX, rtx.version, ["CURRENT"], here.name, "")
+    if aimed_at and rtx.can_run and not is_portable:
+        return Toolchain(RTX, rtx.version, ["CURRENT"], aimed_at.name, "")
     if target.compute_capability and target.compute_capability not in _RTX_CAPABILITIES:
         raise InputError(
             f"TensorRT-RTX cannot build for {target.name} (compute capability {target.compute_capability}). Build on "
-            "that GPU with full TensorRT, or set target.engine=false and use `trtbuild export BUILD trtexec`."
+            "that GPU with full TensorRT (target.python), or set target.engine=false and use "
+            "`trtbuild export BUILD trtexec`."
         )
     capabilities = [_RTX_CAPABILITIES[target.compute_capability]] if target.compute_capability else _RTX_FP8 * uses_fp8
     suits = here is not None and (not capabilities or _RTX_CAPABILITIES.get(here.capability) in capabilities)

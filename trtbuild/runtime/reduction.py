@@ -2,60 +2,65 @@
 
 import math
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from trtbuild.runtime import builder, exchange
-from trtbuild.runtime.backend import Backend
-from trtbuild.runtime.engine import Engine, cupy
+from trtbuild.device import builder
+from trtbuild.device.engine import Engine
+from trtbuild.device.errors import Failure
+from trtbuild.device.server import Server
+from trtbuild.records.manifest import MODEL
+from trtbuild.runtime import exchange, tensors
 
-READY, RESULT = "ready", "statistics"
+RESULT = "statistics"
 _THREADS = 256
 _COPIERS = 4
 
 
-def measure(
-    folder: Path,
-    runtime: str,
-    plugins: Sequence[Mapping[str, Any]],
-    python_path: Sequence[str],
-    shapes: Mapping[str, list[int]],
-    batch: int,
-    peaks: list[str],
-    histograms: Mapping[str, int | None],
-) -> dict[str, Any]:
-    """Run the graph in `folder` on `input<i>.npy`, which the parent fills while the engine is being built.
+_ready: list[tuple[Engine, "_Reducer", list[dict[str, np.ndarray]], int]] = []
+
+
+def prepare(
+    server: Server, shapes: Mapping[str, list[int]], batch: int, peaks: list[str], histograms: Mapping[str, int | None]
+) -> dict[str, list[int]]:
+    """Build the server's graph, and give each tensor's shape in one call.
 
     `shapes` are those of one call. With `batch` above 1, that many calls are joined on their first axis.
     """
-    backend = Backend(runtime)
-    backend.load_plugins(plugins, python_path)
     joined = {name: [shape[0] * batch, *shape[1:]] if batch > 1 else shape for name, shape in shapes.items()}
     profile = {name: (shape, joined[name], joined[name]) for name, shape in shapes.items()}
     with ThreadPoolExecutor(1) as pool:
         kernels = pool.submit(_kernels)
-        engine = Engine(backend, builder.build_for_this_gpu(backend, folder, [profile]))
-    engine.bind({name: tuple(shape) for name, shape in shapes.items()})
-    single = {name: list(engine.context.get_tensor_shape(name)) for name in (*peaks, *histograms)}
-    engine.bind({name: tuple(shape) for name, shape in joined.items()})
-    reducer = _Reducer(kernels.result(), engine, peaks, histograms, batch)
-    pinned = [{name: _pinned(joined[name], engine.dtypes[name]) for name in shapes} for _ in range(2)]
-    with engine.stream:
-        for name in shapes:
-            engine.buffers[name].fill(0)
+        engine = Engine(server.backend, builder.build(server.backend, server.folder / MODEL, [profile])[0])
+    engine.bind(shapes)
+    single = {name: engine.shapes[name] for name in (*peaks, *histograms)}
+    pinned = [{name: _pinned(joined[name], np.dtype(engine.dtypes[name])) for name in shapes} for _ in range(2)]
+    engine.upload({name: tensors.tensor_of(np.zeros(joined[name], engine.dtypes[name])) for name in shapes})
     engine.enqueue()  # The first run compiles kernels.
-    engine.stream.synchronize()
-    while not (folder / READY).exists():
-        time.sleep(0.005)
-    started = time.perf_counter()
-    inputs = {name: np.load(folder / f"input{i}.npy", mmap_mode="r") for i, name in enumerate(shapes)}
+    engine.stream.wait()
+    _ready.append((engine, _Reducer(kernels.result(), engine, peaks, histograms, batch), pinned, batch))
+    return single
+
+
+def measure(_: Server, folder: str, names: list[str]) -> dict[str, Any]:
+    """Run that engine on `input<i>.npy` in `folder`, and write RESULT there."""
+    (engine, reducer, pinned, batch), started = _ready.pop(), time.perf_counter()
+    inputs = {name: np.load(Path(folder, f"input{i}.npy"), mmap_mode="r") for i, name in enumerate(names)}
     _run_all(engine, reducer, inputs, pinned, batch)
-    exchange.save(folder / RESULT, reducer.results())
-    return {"shapes": single, "counts": reducer.counts, "seconds": time.perf_counter() - started}
+    exchange.save(Path(folder, RESULT), reducer.results())
+    return {"counts": reducer.counts, "seconds": time.perf_counter() - started}
+
+
+def cupy() -> Any:
+    try:
+        import cupy
+    except ImportError:
+        raise Failure("it needs CuPy: run `pip install 'trtbuild[gpu]'`, or `[gpu-cu12]` for CUDA 12") from None
+    return cupy
 
 
 def _kernels() -> dict[str, Any]:
@@ -76,8 +81,8 @@ def _run_all(
     batch: int,
 ) -> None:
     """The host fills one pinned buffer while the GPU works from the other."""
-    total, uploaded = len(next(iter(inputs.values()))), [engine.cp.cuda.Event() for _ in pinned]
-    with engine.stream, ThreadPoolExecutor(_COPIERS) as pool:
+    total, uploaded = len(next(iter(inputs.values()))), [cupy().cuda.Event() for _ in pinned]
+    with reducer.stream, ThreadPoolExecutor(_COPIERS) as pool:
         for turn, start in enumerate(range(0, total, batch)):
             count, staging = min(batch, total - start), {}
             uploaded[turn % 2].synchronize()
@@ -88,11 +93,11 @@ def _run_all(
                     pool.map(np.copyto, np.array_split(staged, _COPIERS), np.array_split(source.reshape(-1), _COPIERS))
                 )
                 staging[name] = staged.reshape(-1, *source.shape[2:]) if batch > 1 else staged.reshape(source.shape[1:])
-            engine.upload(staging)
-            uploaded[turn % 2].record(engine.stream)
+            engine.upload({name: tensors.tensor_of(each) for name, each in staging.items()})
+            uploaded[turn % 2].record(reducer.stream)
             engine.enqueue()
             reducer.add(count)
-    engine.stream.synchronize()
+    engine.stream.wait()
 
 
 class _Reducer:
@@ -104,18 +109,26 @@ class _Reducer:
         histograms: Mapping[str, int | None],
         batch: int,
     ) -> None:
-        self.kernels, self.engine, self.axes, cp = kernels, engine, histograms, engine.cp
+        self.kernels, self.engine, self.axes, cp = kernels, engine, histograms, cupy()
+        self.stream = cp.cuda.ExternalStream(engine.stream.address)
         self.blocks = 4 * cp.cuda.Device().attributes["MultiProcessorCount"]
-        widths = {name: engine.buffers[name].shape[axis] for name, axis in histograms.items() if axis is not None}
-        with engine.stream:
+        widths = {name: engine.shapes[name][axis] for name, axis in histograms.items() if axis is not None}
+        with self.stream:
             self.peaks = {name: cp.zeros(1, np.uint32) for name in (*peaks, *histograms) if name not in widths}
             self.histograms = {name: cp.zeros(1 << 15, np.uint64) for name in histograms}
             self.channels = {name: cp.zeros((4, width)) for name, width in widths.items()}
             self.work = [cp.empty(batch * max(widths.values(), default=1), np.float32) for _ in range(3)]
         self.counts = dict.fromkeys(widths, 0)
 
+    def _values(self, name: str) -> Any:
+        cp, engine = cupy(), self.engine
+        if engine.allocator:  # Some shapes are known only after the run.
+            engine.stream.wait()
+        memory = cp.cuda.UnownedMemory(engine.buffers[name].address, engine.size(name), engine)
+        return cp.ndarray(engine.shapes[name], engine.dtypes[name], cp.cuda.MemoryPointer(memory, 0))
+
     def _over(self, kernel: str, name: str, result: Any) -> None:
-        values = self.engine.output(name)
+        values = self._values(name)
         blocks = min(self.blocks, values.size // (64 * _THREADS) + 1)
         self.kernels[kernel]((blocks,), (_THREADS,), (values, np.int64(values.size), result))
 
@@ -125,7 +138,7 @@ class _Reducer:
         for name, result in self.histograms.items():
             self._over("histogram", name, result)
         for name, running in self.channels.items():
-            values, width = self.engine.output(name), running.shape[1]
+            values, width = self._values(name), running.shape[1]
             axis = (self.axes[name] or 0) % values.ndim
             outer, inner = math.prod(values.shape[:axis]), math.prod(values.shape[axis + 1 :])
             groups, lanes = samples if outer % samples == 0 else 1, 32 if inner >= 16 else 1

@@ -12,10 +12,11 @@ from trtbuild.records.interface import Feed
 from trtbuild.records.manifest import Latency
 from trtbuild.records.roles import Role
 from trtbuild.records.verdict import Verdict
-from trtbuild.runtime import builder, exchange, worker
+from trtbuild.runtime import worker
+from trtbuild.runtime.loaded import Loaded, times_by_node
 from trtbuild.support import progress
 from trtbuild.support.content import File
-from trtbuild.support.errors import EngineError
+from trtbuild.support.errors import AccuracyError, EngineError
 from trtbuild.validation import gate
 from trtbuild.validation.comparison import Comparison, batch_of, decibels
 
@@ -50,35 +51,35 @@ class Runner:
     gpu: str
     plugins: Sequence[Mapping[str, Any]] = ()
     python_path: Sequence[str] = ()
+    python: worker.Python = ()
+    trusted: bool = True  # Whether the engine may run code of its own.
 
     def run(self, cases: Iterable[Case], see: Callable[[Case, Feed], None], measure: bool) -> Latency | None:
-        with worker.scratch({builder.ENGINE: self.engine}) as folder:
-            stored, timed, shapes, batch = list[Case](), None, {}, 0
-            for index, case in enumerate(cases):
-                exchange.save(folder / f"feed{index}", case.feed)
-                exchange.save(folder / f"truth{index}", case.truth)
-                stored.append(dataclasses.replace(case, feed={}, truth={}))
-                if measure and (timed is None or (case.is_best and not stored[timed].is_best)):
-                    timed, batch = index, batch_of(case.feed)
-                    shapes = {name: list(value.shape) for name, value in case.feed.items()}
-            if not stored:
+        """Each case is seen before the next is drawn. The first at a profile's best shape is timed, or the first."""
+        timed: Case | None = None
+        with progress.task("Running the engine"), worker.Session(self.python) as session:
+            session.start(self.runtime, self.plugins, self.python_path)
+            engine = Loaded(session, self.engine.joined(), trusted=self.trusted)
+            for case in cases:
+                _require_ports(engine, case)
+                see(case, engine.run(case.feed, case.profile))
+                timed = case if timed is None or (case.is_best and not timed.is_best) else timed
+            if timed is None:
                 raise EngineError(
                     "No sample fits the engine's shape profiles, so it cannot be checked. Check `inputs`."
                 )
-            request = {"runtime": self.runtime, "plugins": self.plugins, "python_path": self.python_path}
-            with progress.task("Running the engine"):
-                times = worker.call(
-                    "inference:run_cases", folder, profiles=[c.profile for c in stored], timed=timed, **request
-                )
-            for index, case in enumerate(stored):
-                whole = dataclasses.replace(
-                    case, feed=exchange.load(folder / f"feed{index}"), truth=exchange.load(folder / f"truth{index}")
-                )
-                see(whole, exchange.load(folder / f"outputs{index}"))
-            if timed is None:
+            if not measure:
                 return None
-            rate = 1000 * batch / times["median_ms"]
-            return Latency(gpu=self.gpu, shapes=shapes, samples_per_second=round(rate, 1), **times)
+            engine.run(timed.feed, timed.profile)
+            times, shapes = engine.latency(), {name: list(value.shape) for name, value in timed.feed.items()}
+            rate = round(1000 * batch_of(timed.feed) / times["median_ms"], 1)
+            return Latency(self.gpu, shapes, samples_per_second=rate, layers_ms=times_by_node(engine.layers()), **times)
+
+
+def _require_ports(engine: Loaded, case: Case) -> None:
+    faults = [f"takes an input {name!r}" for name in engine.inputs if name not in case.feed]
+    if faults := faults + [f"has no output {name!r}" for name in case.truth if name not in engine.outputs]:
+        raise AccuracyError(f"The engine is not this model's: it {', and '.join(faults)}.")
 
 
 def cases_for(
@@ -87,11 +88,19 @@ def cases_for(
     reference: Callable[[list[Feed]], list[Feed]] | None,
 ) -> Iterator[Case]:
     """Every sample as it is, then each profile's three shapes. Without `reference`, only the batch size can vary."""
+    has_fitted = False
     for load in pairs:
         feed, truth = load()
         fitting = (index for index, profile in enumerate(profiles or [{}]) if _fits(feed, profile))
         if (index := next(fitting, None)) is not None:
+            has_fitted = True
             yield Case("", index, feed, truth)
+    if profiles and not has_fitted:  # They are single samples, and the engine takes only larger batches.
+        shapes = {name: tuple(best) for name, (_, best, _) in profiles[0].items()}
+        step = max(next(iter(shapes.values()))[0], 1)
+        for start in range(0, len(pairs), step):
+            group = [load() for load in pairs[start : start + step]]
+            yield from (Case("", 0, *pair) for pair in _at_shapes(group, shapes, reference))
     loaded = (load() for load in pairs[:_SAMPLES_A_SHAPE])
     few = [pair for pair in loaded if all(each.size for each in pair[0].values())]  # Nothing repeats an empty cache.
     for index, profile in enumerate(profiles if few else ()):
@@ -166,7 +175,7 @@ def check(
         known = {name: value for name, value in got.items() if name in case.truth}
         ordered.setdefault(case.label, Comparison(roles)).add(case.truth, known, batch, case.feed, unordered)
         sets = [name for name in known if name in unordered and known[name].dtype.kind == "f"]
-        sorted_values.add({n: _quantiles(case.truth[n]) for n in sets}, {n: _quantiles(known[n]) for n in sets}, 1)
+        sorted_values.add({n: quantiles(case.truth[n]) for n in sets}, {n: quantiles(known[n]) for n in sets}, 1)
 
     latency = runner.run(cases, see, measure)
     verdicts = {label: judge(each, min_sqnr - SHAPE_ALLOWANCE_DB * bool(label)) for label, each in ordered.items()}
@@ -183,7 +192,7 @@ def check(
     return dataclasses.replace(main, passed=not faults, faults=faults, outputs=outputs, notes=notes), latency
 
 
-def _quantiles(values: np.ndarray) -> np.ndarray:
+def quantiles(values: np.ndarray) -> np.ndarray:
     if not values.size:
         return np.zeros(33, np.float32)
     return np.quantile(values.astype(np.float32), np.linspace(0, 1, 33)).astype(np.float32)
