@@ -8,7 +8,6 @@ from kit import classifier, graph, run, sqnr, viewer
 
 from trtbuild.calibration import table
 from trtbuild.deploy import deepstream
-from trtbuild.deploy.nvinfer.frames import Frames
 
 
 def as_nvinfer_feeds(settings, pixels):
@@ -31,7 +30,7 @@ def test_deepstreams_preprocessing_and_graph_together_compute_the_source(project
     assert sqnr(truth, results(folder / "config_infer.txt", pixels, ODD_INPUT)) > 30
     assert sqnr(truth, results(folder / "config_infer_trt8.txt", pixels, ODD_INPUT)) > 40
     fed = as_nvinfer_feeds(settings_of(folder / "config_infer.txt"), pixels)
-    assert np.allclose(Frames.of(as_if_built(project)).fed(ours), fed, atol=1e-5)
+    assert np.allclose(ours / deepstream.export(as_if_built(project)).input_factors[ODD_INPUT], fed, atol=1e-5)
     assert {ODD_INPUT, f"{ODD_INPUT}/over_std"} <= table.read(folder / "calibration.table").usable.keys()
 
 

@@ -58,3 +58,13 @@ def test_the_float_graph_has_no_pairs_and_the_table_names_each_of_its_activation
     ).usable.keys()
     feeds = [{"x": normal(1, 16, 8, 8, seed=seed)} for seed in range(8)]
     assert sqnr(run(project.model, feeds)[0], run(twin, feeds)[0]) > 35
+
+
+def test_the_builders_settings_reach_the_scripts(project):
+    builder = {"workspace": "2G", "optimization_level": 0, "sparsity": True, "dla_core": 1}
+    project.write(target={"name": "onnx", "engine": False, "builder": builder}).build("precision.default=fp16")
+    folder = exported(project, "trtexec")
+    megabytes = as_if_built(project).builder_options["workspace"] >> 20
+    given = {f"--memPoolSize=workspace:{megabytes}", "--builderOptimizationLevel=0", "--sparsity=enable"}
+    assert 1900 < megabytes <= 2048 and given <= set(arguments_of(project, folder / "trtexec10.sh"))
+    assert given | {"--useDLACore=1"} <= set(arguments_of(project, folder / "trtexec_dla.sh"))

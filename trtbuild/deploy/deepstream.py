@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from trtbuild.calibration import table
-from trtbuild.deploy import libraries, trtexec
+from trtbuild.deploy import libraries, truths
 from trtbuild.deploy.bundle import FLOAT_LAYERS, FLOAT_MODEL, Bundle, Export, text_file
 from trtbuild.deploy.nvinfer import parsers, tasks
 from trtbuild.deploy.nvinfer.frames import Frames
@@ -19,7 +19,7 @@ from trtbuild.support.errors import InputError
 Settings = dict[str, object]
 _HEADER = "TRT-8601-EntropyCalibration2"  # nvinfer's calibrator is of this kind, and skips tables of others.
 _MODES = ["fp32", "int8", "fp16"]  # By network-mode.
-_RAW = "give raw output tensors. Set network-type and a parser for your model's task"
+_RAW = "The configs give raw output tensors. Set network-type and a parser for your model's task."
 
 
 @dataclass(frozen=True)
@@ -54,16 +54,14 @@ def export(bundle: Bundle) -> Export:
     else:
         routes += _legacy_routes(bundle)
         made |= _legacy_files(bundle, frames)
-    if bundle.has_full_engine and frames.is_direct:
-        route = routes[:2][-1] if trtexec.is_of_tensorrt8(bundle) else routes[0]
-        made[route.engine(frames.batch)] = bundle.copied(manifest.ENGINE)[manifest.ENGINE]
+    if isinstance(own := _route_of_engine(bundle, frames, routes), str):
+        notes.append(f"{own}, so nvinfer builds its own on first use, and keeps it in this folder.")
+    else:
+        made[own.engine(frames.batch)] = bundle.copied(manifest.ENGINE)[manifest.ENGINE]
         notes.append(
-            f"config_infer{route.suffix}.txt has the build's engine, for TensorRT {bundle.record.runtime.version}. "
+            f"config_infer{own.suffix}.txt has the build's engine, for TensorRT {bundle.record.runtime.version}. "
             "With another release or GPU, nvinfer builds its own in its place."
         )
-    else:
-        why = bundle.why_no_engine if frames.is_direct else "The graph's input was changed to suit nvinfer"
-        notes.append(f"{why}, so nvinfer builds its own on first use, and keeps it in this folder.")
     common = {**frames.settings, "gie-unique-id": 1, "network-type": 100, "output-tensor-meta": 1}
     common |= {"custom-lib-path": next(iter(bundle.libraries))} if bundle.libraries else {}
     for route in routes:
@@ -72,7 +70,19 @@ def export(bundle: Bundle) -> Export:
         if reading:
             config = _config(route.purpose, settings | reading.settings, reading.for_each_class)
             made |= {f"config_{reading.name}{route.suffix}.txt": config, **reading.files}
-    return Export(made, notes)
+    return Export(made, notes, frames.factors, model=model, float_model=_dated(bundle, FLOAT_MODEL))
+
+
+def _route_of_engine(bundle: Bundle, frames: Frames, routes: list[_Route]) -> _Route | str:
+    """The one that can load the build's engine, or why none can."""
+    if not bundle.has_full_engine:
+        return bundle.why_no_engine
+    if not frames.is_direct:
+        return "The graph's input was changed to suit nvinfer"
+    if "version_compatible" in bundle.builder_options:
+        return "The build's engine is version-compatible, which this tool cannot load"
+    suffix = "_dla" if "dla_core" in bundle.builder_options else "_trt8" if bundle.is_of_tensorrt8 else ""
+    return next((route for route in routes if route.suffix == suffix), routes[0])
 
 
 def _dated(bundle: Bundle, model: str) -> str:
@@ -83,11 +93,13 @@ def _dated(bundle: Bundle, model: str) -> str:
 def _reading(bundle: Bundle, frames: Frames) -> tuple[parsers.Reading | None, str]:
     """With a note on it."""
     try:
-        task = tasks.recognise(bundle, frames, _outputs(bundle, frames))
+        outputs = _outputs(bundle, frames)
     except Unrunnable as why:
-        return None, f"The outputs were not looked at, because {why}. The configs {_RAW}."
-    if task is None:
-        return None, f"The configs {_RAW}. A classifier is known by `outputs.NAME.kind: classes`."
+        if not (kept := truths.kept_samples(bundle.folder, bundle.record)):
+            return None, f"{_RAW} The task is unknown, because {why}: validation.keep_samples=4 would show it."
+        outputs = kept[0][1]
+    if (task := tasks.recognise(bundle, frames, outputs)) is None:
+        return None, f"{_RAW} A classifier is known by `outputs.NAME.kind: classes`."
     reading = parsers.of(task, list(bundle.libraries))
     first = f" Run `sh {parsers.SCRIPT}` on the device first." if parsers.SCRIPT in reading.files else ""
     return reading, f"config_{reading.name}.txt reads {reading.summary}.{first} config_infer.txt gives raw tensors."
@@ -118,8 +130,10 @@ def _caveats(bundle: Bundle) -> Iterator[str]:
 
 
 def _legacy_obstacle(bundle: Bundle) -> str:
+    if bundle.legacy_obstacle:
+        return bundle.legacy_obstacle
     unnamable = (name for name in bundle.float_layers if ":" in name or ";" in name or not name.isprintable())
-    return bundle.legacy_obstacle or next((f"nvinfer cannot name the float layer {name!r}" for name in unnamable), "")
+    return next((f"nvinfer cannot name the float layer {name!r}" for name in unnamable), "")
 
 
 def _legacy_routes(bundle: Bundle) -> Iterator[_Route]:
@@ -131,7 +145,8 @@ def _legacy_routes(bundle: Bundle) -> Iterator[_Route]:
         more["layer-device-precision"] = ";".join(f"{name}:{precision}:gpu" for name, precision in pins.items())
     yield _Route("_trt8", "TensorRT 8 and earlier DeepStream releases", model, mode, more)
     if bundle.has_half:
-        yield _Route("_dla", "DLA", model, mode, more | {"enable-dla": 1, "use-dla-core": 0}, "dla0")
+        core = bundle.builder_options.get("dla_core", 0)
+        yield _Route("_dla", "DLA", model, mode, more | {"enable-dla": 1, "use-dla-core": core}, f"dla{core}")
 
 
 def _legacy_files(bundle: Bundle, frames: Frames) -> Files:

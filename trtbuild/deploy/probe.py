@@ -3,11 +3,10 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
+from trtbuild.deploy import truths
 from trtbuild.deploy.bundle import Bundle
 from trtbuild.graph.executor import Executor
-from trtbuild.graph.model import is_custom
-from trtbuild.graph.plugins import custom_ops, stock
-from trtbuild.recipe.schema import Plugin
+from trtbuild.graph.simulate import float_twin
 from trtbuild.records.input_statistics import made_up_feeds
 from trtbuild.records.interface import Feed
 from trtbuild.support.errors import InputError
@@ -31,13 +30,11 @@ class Probe:
     """Runs the graph in float, and none of the recipe's code."""
 
     def __init__(self, bundle: Bundle) -> None:
-        self._record, graph = bundle.record, bundle.float_graph
-        ops = sorted({node.op_type for node in graph.nodes if is_custom(node)})
-        if unknown := [op for op in ops if op not in stock.SHIPPED]:
-            raise Unrunnable(f"an export does not run the plugin {unknown[0]}")
-        references = {op: custom_ops.as_reference(stock.reference(op), Plugin()) for op in ops}
+        self._record = bundle.record
+        if isinstance(references := truths.references(bundle.record), str):
+            raise Unrunnable("an export does not run the recipe's plugins")
         with _as_unrunnable():
-            self._executor = Executor(graph, references)
+            self._executor = Executor(float_twin(bundle.typed), references)
 
     def feeds(self, shapes: Shapes, count: int = 1) -> list[Feed]:
         ports = self._record.inputs

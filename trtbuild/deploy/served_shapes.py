@@ -30,7 +30,7 @@ class ServedShapes:
 def of(bundle: Bundle) -> ServedShapes:
     record = bundle.record
     inputs = {port.name: _of_input(record, port) for port in record.inputs}
-    inferred = _inferred(bundle.float_graph, inputs)
+    inferred = _inferred(bundle.typed, inputs)
     largest, obstacle = _largest_batch(record)
     try:
         probe = Probe(bundle)
@@ -45,7 +45,7 @@ def of(bundle: Bundle) -> ServedShapes:
     outputs: dict[str, Dims | None] = {}
     for name, sure in inferred.items():
         seen = _common(each[name].shape for each in results)
-        outputs[name] = (sure or [None for _ in seen]) if _is_sized_by_values(bundle.float_graph, name) else seen
+        outputs[name] = (sure or [None for _ in seen]) if _is_sized_by_values(bundle.typed, name) else seen
     return ServedShapes(inputs | outputs, largest, obstacle)
 
 

@@ -25,8 +25,10 @@ def export(bundle: Bundle) -> Export:
     name, shapes = re.sub(r"[^\w.-]", "_", bundle.record.name, flags=re.ASCII), served_shapes.of(bundle)
     plan, scalars = f"repository/{name}/1/model.plan", [port for port, dims in shapes.dims.items() if dims == []]
     has_plan = bundle.has_full_engine and not scalars
-    is_legacy = has_plan and trtexec.is_of_tensorrt8(bundle)
-    made = bundle.libraries | (_legacy_builder(bundle, plan) if is_legacy else _builder(bundle, plan, scalars))
+    is_legacy = has_plan and bundle.is_of_tensorrt8
+    model = _RESHAPED_MODEL if scalars else manifest.MODEL
+    made = protos.to_files(_without_scalars(bundle.typed, scalars), model) if scalars else bundle.copied(model)
+    made |= bundle.libraries | (_legacy_builder(bundle, plan) if is_legacy else _builder(bundle, model, plan))
     rebuild = f"`sh {_SCRIPT}`" if _SCRIPT in made else f"`python3 runner.pyz --output {plan}`"
     if has_plan:
         made[plan], runtime = bundle.copied(manifest.ENGINE)[manifest.ENGINE], bundle.record.runtime
@@ -38,14 +40,12 @@ def export(bundle: Bundle) -> Export:
         remark = f"{why}. Run {rebuild} in Triton's container, on the GPU that will serve it."
     config = _config(bundle, name, shapes, is_legacy)
     made[f"repository/{name}/config.pbtxt"] = text_file(f"# {text.one_line(remark)}", *config)
-    return Export(made, [remark, *_notes(bundle, shapes, scalars, is_legacy)])
+    return Export(made, [remark, *_notes(bundle, shapes, scalars, is_legacy)], widened_scalars=scalars, model=model)
 
 
-def _builder(bundle: Bundle, plan: str, scalars: list[str]) -> Files:
-    model = _RESHAPED_MODEL if scalars else manifest.MODEL
-    made = protos.to_files(without_scalars(bundle.typed, scalars), model) if scalars else bundle.copied(model)
+def _builder(bundle: Bundle, model: str, plan: str) -> Files:
     arguments = [*trtexec.typed_arguments(bundle, model, plan), "--stronglyTyped"]
-    return made | {_SCRIPT: trtexec.script("Triton, with TensorRT 10 or 11", arguments)}
+    return {_SCRIPT: trtexec.script("Triton, with TensorRT 10 or 11", arguments)}
 
 
 def _legacy_builder(bundle: Bundle, plan: str) -> Files:
@@ -56,7 +56,7 @@ def _legacy_builder(bundle: Bundle, plan: str) -> Files:
     return bundle.legacy_files() | {_SCRIPT: trtexec.script("Triton, with TensorRT 8.4 to 8.6", arguments)}
 
 
-def without_scalars(graph: Graph, scalars: Collection[str]) -> Graph:
+def _without_scalars(graph: Graph, scalars: Collection[str]) -> Graph:
     """With the shape [1] for those inputs and outputs. Triton refuses a tensor that has no axis."""
     namer, nodes, weights = names.Namer.of(graph), [edited(node) for node in graph.nodes], dict(graph.weights)
     inner = {name: namer(f"{name}/scalar") for name in scalars}
@@ -110,4 +110,6 @@ def _notes(bundle: Bundle, shapes: ServedShapes, scalars: list[str], is_legacy: 
     words = ["tritonserver", "--model-repository=repository"]
     if bundle.libraries:
         words.append("--backend-config=tensorrt,plugins=" + ";".join(f"./{each}" for each in bundle.libraries))
+    if "version_compatible" in bundle.builder_options:
+        words.append("--backend-config=tensorrt,version-compatible=true")
     yield f"Serve it with `{shlex.join(words)}`."

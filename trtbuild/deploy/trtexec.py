@@ -10,7 +10,7 @@ from trtbuild.support.content import File
 from trtbuild.support.errors import InputError
 
 Profile = dict[str, list[list[int]]]
-_WORKSPACE_MB = 1024  # 8.2 defaults to 16, too little for most kernels. A Nano has 2 GB or more.
+_WORKSPACE = 1 << 30  # 8.2 defaults to 16 MB, too little for most kernels. A Nano has 2 GB or more.
 
 
 def export(bundle: Bundle) -> Export:
@@ -25,13 +25,15 @@ def export(bundle: Bundle) -> Export:
     made["trtexec8.sh"] = script("TensorRT 8.4 to 8.6", legacy_arguments(bundle, FLOAT_MODEL, manifest.ENGINE, first))
     if not any(port.dtype == "uint8" for port in (*bundle.record.inputs, *bundle.record.outputs)):
         precision, flags = _without_pins(bundle)
-        arguments = [*_legacy_source(bundle, FLOAT_MODEL, manifest.ENGINE, first), f"--workspace={_WORKSPACE_MB}"]
+        megabytes = bundle.builder_options.get("workspace", _WORKSPACE) >> 20
+        arguments = [*_legacy_source(bundle, FLOAT_MODEL, manifest.ENGINE, first), f"--workspace={megabytes}"]
         made["trtexec82.sh"] = script(f"TensorRT 8.2, in {precision}", [*arguments, *flags])
         if flags != _flags(bundle):
             notes.append(f"8.2's trtexec cannot keep single layers in float, so trtexec82.sh builds in {precision}.")
     if bundle.has_half:
         fixed = {name: [best] * 3 for name, (_, best, _) in first.items()}
-        arguments = [*legacy_arguments(bundle, FLOAT_MODEL, manifest.ENGINE, fixed), "--useDLACore=0"]
+        core = f"--useDLACore={bundle.builder_options.get('dla_core', 0)}"
+        arguments = [*legacy_arguments(bundle, FLOAT_MODEL, manifest.ENGINE, fixed), core]
         made["trtexec_dla.sh"] = script("DLA, with TensorRT 8.4 to 10.7", [*arguments, "--allowGPUFallback"])
         if fixed != first:
             notes.append("DLA takes one shape, so its engine has only the `opt` shape of the first profile.")
@@ -50,21 +52,19 @@ def typed_arguments(bundle: Bundle, model: str, engine: str) -> list[str]:
     arguments = [f"--onnx={model}", f"--saveEngine={engine}"]
     for index, profile in enumerate(profiles):
         arguments += [f"--profile={index}", *_shapes(profile)] if len(profiles) > 1 else _shapes(profile)
-    return [*arguments, *_plugins(bundle, "--staticPlugins")]
-
-
-def is_of_tensorrt8(bundle: Bundle) -> bool:
-    return bundle.has_full_engine and bundle.record.runtime.version.startswith("8.")
+    return [*arguments, *_plugins(bundle, "--staticPlugins"), *_builder(bundle)]
 
 
 def legacy_obstacle(bundle: Bundle) -> str:
     """Why the trtexec of TensorRT 8 cannot build this, or nothing."""
+    if bundle.legacy_obstacle:
+        return bundle.legacy_obstacle
     unnamable = (name for name in bundle.float_layers if set(name) & set(",*'"))
-    return bundle.legacy_obstacle or next((f"trtexec cannot name the float layer {name!r}" for name in unnamable), "")
+    return next((f"trtexec cannot name the float layer {name!r}" for name in unnamable), "")
 
 
 def legacy_arguments(bundle: Bundle, model: str, engine: str, profile: Profile) -> list[str]:
-    arguments = [*_legacy_source(bundle, model, engine, profile), *_flags(bundle)]
+    arguments = [*_legacy_source(bundle, model, engine, profile), *_flags(bundle), *_builder(bundle)]
     if bundle.has_half and bundle.float_layers:
         pins = ",".join(f"{name}:{precision}" for name, precision in bundle.float_layers.items())
         arguments += ["--precisionConstraints=obey", f"--layerPrecisions={pins}"]
@@ -84,6 +84,19 @@ def _without_pins(bundle: Bundle) -> tuple[str, list[str]]:
     if not bundle.has_half or "fp32" in bundle.float_layers.values():
         return "FP32", []
     return ("INT8", _flags(bundle)) if bundle.is_int8 and not bundle.float_layers else ("FP16", ["--fp16"])
+
+
+def _builder(bundle: Bundle) -> Iterator[str]:
+    """For `target.builder`. A release that lacks a setting refuses it by name."""
+    options = bundle.builder_options
+    if size := options.get("workspace"):
+        yield f"--memPoolSize=workspace:{size >> 20}"
+    if (level := options.get("optimization_level")) is not None:
+        yield f"--builderOptimizationLevel={level}"
+    if reach := options.get("hardware_compatibility"):
+        yield f"--hardwareCompatibilityLevel={'ampere+' if reach == 'ampere_plus' else 'sameComputeCapability'}"
+    yield from ["--sparsity=enable"] * ("sparsity" in options)
+    yield from ["--versionCompatible"] * ("version_compatible" in options)
 
 
 def _plugins(bundle: Bundle, opening: str) -> Iterator[str]:

@@ -87,9 +87,10 @@ class Frames:
         """Whether what nvinfer writes is the build's own input."""
         return self._rest is None and self.port.dtype == "float32"
 
-    def fed(self, values: np.ndarray) -> np.ndarray:
-        """What nvinfer writes for a frame of which the build's input is `values`."""
-        return values.astype(np.float32) if self._rest is None else values.astype(np.float32) / self._rest
+    @property
+    def factors(self) -> dict[str, np.ndarray]:
+        """What the adapted graph multiplies its input by."""
+        return {} if self._rest is None else {self.port.name: self._rest}
 
     def adapted(self, graph: Graph) -> Graph:
         """`graph`, taking what nvinfer writes."""

@@ -85,7 +85,7 @@ def _class_scores(bundle: Bundle, name: str, values: np.ndarray) -> Scores | Non
     is_scored_so = metric is not None and metric.name in ("top1", "top5") and len(bundle.record.outputs) == 1
     if not (is_scored_so or (stated == "classes" if stated else is_judged_so or sums_to_one)):
         return None
-    last = bundle.float_graph.producer.get(origin(bundle.float_graph, name, _RESHAPING))
+    last = bundle.typed.producer.get(origin(bundle.typed, name, _RESHAPING))
     are_logits = not sums_to_one and (last is None or last.op_type != "Sigmoid")
     is_plain = not are_logits and values.dtype == np.float32 and values.shape[1] > 1
     return Scores(name, _labels(bundle, rows.shape[1]), are_logits, is_plain)
@@ -108,7 +108,7 @@ def _after_nms(bundle: Bundle, outputs: Feed) -> Detector | None:
 
 
 def _classes_before_nms(bundle: Bundle) -> int | None:
-    graph = bundle.float_graph
+    graph = bundle.typed
     plugins = [node for node in graph.nodes if node.op_type in stock.SHIPPED]
     dims = protos.dims(protos.infer_types(graph)[plugins[0].input[1]]) if len(plugins) == 1 else None
     return dims[2] if dims and len(dims) > 2 else None
