@@ -22,10 +22,9 @@ from pathlib import Path
 
 import numpy as np
 from common import HERE, PEER_MODEL, SAMPLES, WORK, peer, prepare, recipe_named, resolver_for, row
-from scoring import UNSEEN
+from scoring import UNSEEN, Scorer
 
 from trtbuild.deploy.export import export
-from trtbuild.graph.executor import Executor
 from trtbuild.pipeline import verification
 from trtbuild.quantize.cost_model import Costs
 from trtbuild.quantize.plan import Plan
@@ -102,7 +101,7 @@ def _built(model: str, kind: str) -> bytes:
         typed = (own := resolver(model, "trtbuild")).settle().candidate.typed
         return verification.twin(own.chain.tensorrt, typed, typed.half_twin()).engine.joined()
     result = resolver(model, kind).run()
-    print(*summary.lines(result.manifest), sep="\n")
+    print(*(f"  {name}: {fact}" for name, fact in summary.facts(result.manifest)), sep="\n")
     return result.engine.read_bytes()
 
 
@@ -117,25 +116,24 @@ def build(*globs: str) -> None:
             print(f"{path.stem}: {'built' if path.exists() else 'FAILED'} in {time.perf_counter() - started:.0f} s")
 
 
-def _unseen(model: str, kind: str) -> tuple[Resolver, list[dict]]:
-    location = UNSEEN["yolox_nano" if model == "yolox_nano" else "mobilenetv3"][0].format(**os.environ)
-    own = resolver(model, kind, f"validation.data={location}")
-    return own, list(parallel.ordered_map(lambda each: each.load(), own.data.validation.samples, own.context.workers))
+def _pixels(model: str) -> list[dict]:
+    own = resolver(model, "pixels", f"validation.data={UNSEEN[model][0].format(**os.environ)}")
+    return list(parallel.ordered_map(lambda each: each.load(), own.data.validation.samples, own.context.workers))
 
 
 def _scores(model: str, engines: dict[str, Loaded]) -> dict[str, dict]:
     """Of each engine's own outputs, on pictures that no build saw."""
-    (own, feeds), found = _unseen(model, "trtbuild"), {}
-    outputs = parallel.ordered_map(Executor(own.chain.model.network.graph).run, feeds, own.context.workers)
-    truth = np.concatenate([next(iter(each.values())) for each in outputs])
+    scorer, found = Scorer(recipe_named(model), Path(resolver(model, "fp16").recipe.model.path)), {}
+    truth = np.concatenate([each[0] for each in scorer.truth])
+    print(f"{model}: {scorer.metric} {scorer.points(scorer.truth)} in float")
     for kind, engine in engines.items():
         (port,), batch = engine.inputs, _batch(model, kind)
-        inputs = np.concatenate([each[port] for each in (_unseen(model, kind)[1] if kind == "pixels" else feeds)])
+        inputs = np.concatenate([each[port] for each in (_pixels(model) if kind == "pixels" else scorer.feeds)])
         batches = (inputs.take(range(start, start + batch), 0, mode="wrap") for start in range(0, len(inputs), batch))
         got = np.concatenate([engine.run({port: each})[engine.outputs[0]] for each in batches])[: len(truth)]
-        np.save(FOLDER / f"{model}-{kind}.npy", got)
-        found[kind] = {"sqnr": decibels(float(truth.var(axis=0).mean()), float(np.square(got - truth).mean()))}
-        found[kind] |= {"agreement": np.mean(got.argmax(1) == truth.argmax(1))} if truth.ndim == 2 else {}
+        sqnr = decibels(float(truth.var(axis=0).mean()), float(np.square(got - truth).mean()))
+        agreement = f", {np.mean(got.argmax(1) == truth.argmax(1)):.1%}" if truth.ndim == 2 else ""
+        found[kind] = {"accuracy": f"{scorer.points([[each[None]] for each in got])}, {sqnr:.1f} dB{agreement}"}
     return found
 
 
@@ -143,7 +141,7 @@ def report(*globs: str) -> None:
     built = [each for each in _chosen(globs) if (FOLDER / f"{'-'.join(each)}.engine").exists()]
     there, figures = host.machine((PYTHON,)), {}
     print(f"{there.gpu.name}, TensorRT {there.versions[host.FULL]}")
-    row("", "ms", "from the host", "kernels, reformats", "SQNR, agreement", "of FP16's, estimated")
+    row("", "ms", "from the host", "kernels, reformats", "score, SQNR, agreement", "of FP16's, estimated")
     for model in dict(built):
         with Session((PYTHON,)) as session:
             session.start(host.FULL)
@@ -162,12 +160,11 @@ def report(*globs: str) -> None:
 
 def _print(model: str, kind: str, engine: dict, twin: dict | None) -> None:
     kinds, ratios = [layer["LayerType"] for layer in engine["layers"] if layer["LayerType"] != "NoOp"], ""
-    accuracy = f"{engine['sqnr']:.1f} dB" + (f", {engine['agreement']:.1%}" if "agreement" in engine else "")
     if twin and kind == "trtbuild":
         estimate = resolver(model, kind, "target.engine=false").settle().candidate.estimates.value[0]
         ratios = f"{engine['device_ms'] / twin['device_ms']:.2f}, {estimate:.2f}"
     times = (f"{engine[key]:.3f}" for key in ("device_ms", "host_ms"))
-    row(f"{model}-{kind}", *times, f"{len(kinds)}, {kinds.count('Reformat')}", accuracy, ratios)
+    row(f"{model}-{kind}", *times, f"{len(kinds)}, {kinds.count('Reformat')}", engine["accuracy"], ratios)
 
 
 def _misses(engine: dict, plan: Plan, costs: Costs) -> list[float]:

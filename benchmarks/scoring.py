@@ -21,6 +21,8 @@ Outputs = list[np.ndarray]
 _IMAGENET, _COCO = "{DATA}/imagenet/validation.csv", "{DATA}/coco/validation/images"
 # Recipe to its unseen samples, their metric and how many are used.
 UNSEEN = {
+    "resnet50": (_IMAGENET, "top1", 500),
+    "resnet18": (_IMAGENET, "top1", 500),
     "mobilenetv3": (_IMAGENET, "top1", 500),
     "densenet121": (_IMAGENET, "top1", 128),
     "vit_b16": (_IMAGENET, "top1", 64),
@@ -93,7 +95,7 @@ class Scorer:
     def truth(self) -> list[Outputs]:
         return self._run(self.source)
 
-    def _points(self, results: list[Outputs]) -> str:
+    def points(self, results: list[Outputs]) -> str:
         if self.metric == "top1":
             return (
                 f"{100 * np.mean([r[0].argmax() == label for r, label in zip(results, self.labels, strict=True)]):.1f}"
@@ -125,7 +127,7 @@ class Scorer:
     def figures(self, model: Path | None) -> list[str]:
         """The metric, the agreement of top classes, the worst output's SQNR and the INT8 share. None is the source."""
         if model is None:
-            return [self._points(self.truth)]
+            return [self.points(self.truth)]
         results = self._run(model)
         pairs = [
             [np.concatenate(each).astype(float) for each in zip(*side, strict=True)] for side in (self.truth, results)
@@ -133,7 +135,7 @@ class Scorer:
         sqnr = min(10 * np.log10(a.var(axis=0).mean() / np.square(a - b).mean()) for a, b in zip(*pairs, strict=True))
         same = np.mean(pairs[0][0].argmax(-1) == pairs[1][0].argmax(-1))
         return [
-            self._points(results),
+            self.points(results),
             f"{same:.1%}" * (self.metric == "top1"),
             f"{sqnr:.1f}",
             f"{self._int8_share(model):.0%}",

@@ -1,14 +1,39 @@
-"""A conformance suite for any TensorRT and GPU: `pytest -m gpu`. What a runtime cannot do is skipped with the reason."""
+"""A conformance suite for any TensorRT and GPU: `pytest -m gpu`. What a runtime cannot do is skipped with the reason.
+
+TARGET_PYTHON is the command of a Python that has the TensorRT to try, as `target.python` would be. TENSORRT_INCLUDE is
+the folder of its headers, for the plugin in C++.
+"""
 
 import dataclasses
+import os
+import shlex
+import shutil
+import subprocess
+import sys
 
 import numpy as np
 import pytest
-from kit import calibrated, classifier, contents, convnet, graph, normal, run, sqnr, viewer, weight, with_plugin
+from kit import (
+    ROOT,
+    Project,
+    calibrated,
+    chain,
+    classifier,
+    contents,
+    convnet,
+    graph,
+    normal,
+    run,
+    sqnr,
+    viewer,
+    weight,
+    with_plugin,
+)
 from onnx import helper
 
 import trtbuild
 from trtbuild.calibration import table
+from trtbuild.device.generations import generation
 from trtbuild.graph import floats, protos
 from trtbuild.graph.model import edited
 from trtbuild.pipeline.devices import Cpu
@@ -20,11 +45,37 @@ pytestmark = pytest.mark.gpu
 TOKENS = {"x": {"shape": {"min": [1, 4, 768], "opt": [8, 16, 768], "max": [16, 64, 768]}}}
 
 
+PYTHON = tuple(shlex.split(os.environ.get("TARGET_PYTHON", "")))
+
+
+def usable(python):
+    """The TensorRT that a build would take."""
+    abilities = {name: ability for name in (host.FULL, host.RTX) if (ability := host.ability(name, python))}
+    for name, ability in abilities.items():
+        if ability.can_run:
+            return generation(name, ability.version)
+    return pytest.skip(next((each.obstacle for each in abilities.values()), "no TensorRT is installed"))
+
+
 @pytest.fixture(autouse=True)
-def runtime():
-    abilities = [ability for name in (host.FULL, host.RTX) if (ability := host.ability(name))]
-    if not any(ability.can_run for ability in abilities):
-        pytest.skip(abilities[0].obstacle if abilities else "no TensorRT is installed")
+def runtime(request, monkeypatch):
+    """Tests that are marked `here` run the engine in trtbuild's own Python."""
+    python, write = () if request.node.get_closest_marker("here") else PYTHON, Project.write
+
+    def there(self, *given, target="onnx", **recipe):
+        return write(self, *given, target={"name": target, "python": [*python]} if python else target, **recipe)
+
+    monkeypatch.setattr(Project, "write", there)
+    return usable(python)
+
+
+def verified(project, *words):
+    return project.cli("verify", project.out, "--require-engine", "--python", shlex.join(PYTHON), *words)
+
+
+def on_the_device(folder, *words):
+    command = [*(PYTHON or [sys.executable]), folder / "runner.pyz", *words]
+    return subprocess.run(command, capture_output=True, text=True, check=False)
 
 
 def perceptron(project, **recipe):
@@ -34,17 +85,22 @@ def perceptron(project, **recipe):
 
 
 @pytest.mark.parametrize(("precision", "least"), [("fp32", 55), ("fp16", 50), ("bf16", 35), ("int8", 28), ("fp8", 20)])
-def test_matrix_products_are_right_at_every_shape_and_timed(project, precision, least):
-    if precision == "fp8" and float(host.gpu().capability) < 8.9:
+def test_matrix_products_are_right_at_every_shape_and_timed(project, runtime, precision, least):
+    if precision in ("bf16", "fp8") and runtime.is_weakly_typed(False):
+        assert f"has no {precision.upper()}" in perceptron(project).refusal(f"precision.default={precision}")
+        return
+    if precision == "fp8" and float(host.machine(PYTHON).gpu.capability) < 8.9:
         pytest.skip("FP8 needs Ada or later")
     record = perceptron(project).build(f"precision.default={precision}").manifest
     assert (
         record.engine_verified and record.engine_validation.sqnr_db > least and len(record.engine_validation.notes) == 3
     )
-    assert 0 < record.latency.median_ms <= record.latency.p99_ms and record.latency.layers_ms["MatMul_h"] > 0
+    assert 0 < record.latency.median_ms <= record.latency.p99_ms
+    assert record.latency.layers_ms.get("MatMul_h") or runtime.release[0] == 8  # It does not name what Myelin fuses.
     assert (record.latency.fp16_median_ms is not None) == (precision in ("int8", "fp8"))
 
 
+@pytest.mark.here
 def test_products_with_one_weight_scale_are_right_and_their_speed_is_measured(project):
     if not host.installed(host.RTX):
         pytest.skip("that form is for TensorRT-RTX")
@@ -69,6 +125,7 @@ def test_convolutions_are_right(project, precision):
         )
 
 
+@pytest.mark.here
 def test_load_runs_an_engine_in_each_profile(project):
     shapes = [{"min": [1, 16, 8, 8], "opt": [2, 16, 8, 8], "max": [2, 16, 8, 8]}, [5, 16, 8, 8]]
     project.write(
@@ -86,7 +143,7 @@ def test_load_runs_an_engine_in_each_profile(project):
 @pytest.mark.parametrize("kept", [0, 4])
 def test_verify_checks_the_engine_later(project, kept):
     perceptron(project).build(f"validation.keep_samples={kept}")
-    said = project.cli("verify", project.out, "--require-engine")
+    said = verified(project)
     assert said.code == 0 and "Engine: passed" in said.out and "99th percentile" in said.out
 
 
@@ -94,7 +151,7 @@ def test_a_locked_rebuild_without_data_is_verified(project):
     trtbuild.release(perceptron(project).recipe)
     (project.folder / "data.npz").unlink()
     assert trtbuild.release(project.recipe, ["cache_dir=empty"], locked=True).manifest.engine_verified
-    assert project.cli("verify", project.out, "--require-engine").code == 0
+    assert verified(project).code == 0
 
 
 def test_sorted_outputs_pass_on_the_engine(project):
@@ -129,7 +186,9 @@ def planted(monkeypatch, fault):
     monkeypatch.setattr(protos, "to_files", lambda typed, name: real(fault(typed), name))
 
 
-def test_int8_products_with_fp16_scales_are_right_or_caught(project, monkeypatch):
+def test_int8_products_with_fp16_scales_are_right_or_caught(project, runtime, monkeypatch):
+    if runtime.is_weakly_typed(False):
+        pytest.skip(f"{runtime} has no FP16 scales")
     planted(monkeypatch, lambda typed: with_half_scales(typed) if typed.output_names == ["y"] else typed)
     said = perceptron(project).cli("build", project.recipe, "recovery.enabled=false")
     if said.code == 0:
@@ -137,7 +196,9 @@ def test_int8_products_with_fp16_scales_are_right_or_caught(project, monkeypatch
     assert said.code == 3 and "engine is wrong" in said.err and not (project.out / "model.engine").exists()
 
 
-def test_fp8_convolutions_with_fp16_scales_are_right_or_caught(project, monkeypatch):
+def test_fp8_convolutions_with_fp16_scales_are_right_or_caught(project, runtime, monkeypatch):
+    if runtime.is_weakly_typed(False):
+        pytest.skip(f"{runtime} has no FP8")
     planted(monkeypatch, lambda typed: with_half_scales(typed) if typed.output_names == ["y"] else typed)
     model = convnet(signature="(float[1,256,8,8] x) => (float[1,256,8,8] y)", wa=(256, 256, 3, 3), wb=(256, 256, 3, 3))
     said = project.write(model, target="tensorrt").cli(
@@ -161,6 +222,7 @@ def test_a_wrong_engine_is_not_published_and_explain_finds_the_layer(project, mo
     assert "first leaves the float one at MatMul_y" in project.cli("explain", project.out).out
 
 
+@pytest.mark.here
 def test_calibration_on_the_gpu_repeats_and_agrees_with_the_cpu(project):
     project.write(
         classifier("n"), {"image": normal(150, 3, 16, 16)}, algorithm="percentile", recovery={"enabled": False}
@@ -174,6 +236,7 @@ def test_calibration_on_the_gpu_repeats_and_agrees_with_the_cpu(project):
     assert table.read(builds[0].table).scales == pytest.approx(table.read(builds[2].table).scales, rel=0.01)
 
 
+@pytest.mark.here
 def test_channel_statistics_from_the_gpu_match_the_cpus(project):
     project.write(classifier("n"), {"image": normal(150, 3, 16, 16)})
     gpu, cpu = (calibrated(project, f"calibration.device={each}")[2].statistics.value for each in ("gpu", "cpu"))
@@ -183,6 +246,7 @@ def test_channel_statistics_from_the_gpu_match_the_cpus(project):
             np.testing.assert_allclose(ours, theirs, rtol=0.01, atol=0.01)
 
 
+@pytest.mark.here
 def test_reference_outputs_recovery_and_the_gate_run_on_the_gpu_and_repeat(project, monkeypatch):
     spread = np.geomspace(0.02, 8, 16, dtype=np.float32).reshape(16, 1, 1)
     project.write(
@@ -204,6 +268,7 @@ def test_reference_outputs_recovery_and_the_gate_run_on_the_gpu_and_repeat(proje
     assert [record.validation.sqnr_db, project.worst_sqnr()] == pytest.approx([on_cpu] * 2, abs=1.5)
 
 
+@pytest.mark.here
 def test_the_gate_on_the_gpu_sees_fp16_overflow(project):
     body = "h = MatMul(x, w)  s = Mul(h, big)  t = Mul(s, big)  y = Div(t, big)"
     model = graph("(float[1,128] x) => (float[1,128] y)", body, w=(128, 128), big=np.float32(300))
@@ -212,6 +277,7 @@ def test_the_gate_on_the_gpu_sees_fp16_overflow(project):
     assert "could not be used" not in (project.out / "failure.json").read_text()
 
 
+@pytest.mark.here
 def test_a_node_runs_alone_on_the_gpu_at_any_size(project):
     """This is how a plugin without a reference is run."""
     resolver = Resolver(Composer(project.write().recipe).recipe())
@@ -227,6 +293,7 @@ def test_the_latency_objective_keeps_the_fastest_plan_that_passes(project):
     assert record.engine_verified and record.latency.median_ms <= first.median_ms
 
 
+@pytest.mark.here
 def test_a_python_plugin_runs_in_the_engine(project):
     kernel = ("cupy.minimum(boxes, limits) / info[0, 2]", "cupy.tanh(boxes * 0.5)")
     edits = [
@@ -239,3 +306,77 @@ def test_a_python_plugin_runs_in_the_engine(project):
         pytest.skip("TensorRT-RTX has no plugins before 1.7")
     assert said.code == 0 and project.manifest["engine_verified"]
     assert project.build("precision.default=fp32", "plugins.Squash.reference=null").manifest.engine_verified
+
+
+def test_a_stock_plugin_runs_after_int8_layers(project, runtime):
+    if runtime.title != "TensorRT":
+        pytest.skip("TensorRT-RTX has no EfficientNMS_TRT")
+    outputs = "int32[1,1] count, float[1,10,4] found, float[1,10] best, int32[1,10] classes"
+    body = """h = Conv(t, wc)  f = Reshape(h, flat)  rows = Transpose<perm=[0,2,1]>(f)  boxes, l = Split<axis=2>(rows, parts)
+        scores = Sigmoid(l)  count, found, best, classes =
+        custom.EfficientNMS_TRT<score_threshold=0.3, iou_threshold=0.5, max_output_boxes=10>(boxes, scores)"""
+    constants = {"wc": (16, 16, 1, 1), "flat": np.int64([1, 16, 64]), "parts": np.int64([4, 12])}
+    model = convnet(body, f"(float[1,16,8,8] x) => ({outputs})", **constants)
+    record = project.write(model, plugins={"EfficientNMS_TRT": None}, target="tensorrt").build().manifest
+    assert record.engine_verified and record.layers["Conv_a"].precision == "int8"
+    assert {"found", "best"} <= {each.name for each in record.engine_validation.outputs}
+
+
+def test_a_plugin_in_cpp_runs_after_int8_layers(project):
+    if not (shutil.which("nvcc") and (headers := os.environ.get("TENSORRT_INCLUDE"))):
+        pytest.skip("it needs nvcc and TENSORRT_INCLUDE")
+    compiled = [
+        "nvcc",
+        "-shared",
+        "-Xcompiler=-fPIC",
+        "-arch=native",
+        f"-I{headers}",
+        "-o",
+        project.folder / "squash.so",
+    ]
+    subprocess.run([*compiled, ROOT / "tests/runtime/squash.cu"], check=True)
+    record = with_plugin(project, library="squash.so").build().manifest
+    assert record.engine_verified and record.engine_validation.sqnr_db > 25 and record.int8_share == 1
+
+
+def test_ops_that_older_parsers_lack_and_sums_that_would_overflow_are_right(project):
+    body = """h = MatMul(x, wa)  l = LayerNormalization(h, gain, shift)  g = Gelu(l)  m = Mish(g)
+        s = ReduceMean(m, last)  c = Sub(m, s)  y = MatMul(c, wb)"""
+    weights = {"wa": 300 * weight(64, 64), "wb": (64, 64), "gain": 1 + normal(64) / 8, "shift": normal(64) / 8}
+    model = graph("(float[1,8,64] x) => (float[1,8,64] y)", body, opset=20, ir=9, last=np.int64([-1]), **weights)
+    assert (
+        project.write(model, target="tensorrt").build("precision.default=fp16").manifest.engine_validation.sqnr_db > 40
+    )
+
+
+def test_an_exports_runner_passes_its_engine_and_fails_another_models(project):
+    project.write(target="tensorrt").build("precision.default=fp16", "target.measure=false")
+    assert project.cli("export", project.out, "trtexec", "-o", folder := project.folder / "device").code == 0
+    said = on_the_device(folder)
+    assert said.returncode == 0 and "Engine: passed" in said.stdout and "99th percentile" in said.stdout, said.stderr
+    assert verified(project, "--engine", folder / "model.engine").code == 0
+    project.write(convnet(wb=weight(16, 16, 3, 3, seed=9)), target="tensorrt").build("precision.default=fp16")
+    assert verified(project, "--engine", folder / "model.engine").code == 3
+    assert on_the_device(folder, "--engine", project.out / "model.engine").returncode == 3
+
+
+def test_an_exports_runner_fails_a_table_with_one_scale_ruined(project, runtime):
+    if not runtime.is_weakly_typed(False):
+        pytest.skip(f"{runtime} reads no table")
+    project.write(chain(3)).build()
+    assert project.cli("export", project.out, "trtexec", "-o", folder := project.folder / "device").code == 0
+    assert on_the_device(folder, "--from-table", "--output", folder / "right.engine").returncode == 0
+    written = table.read(folder / "calibration.table")
+    (folder / "calibration.table").write_text(table.render(written.header, {**written.scales, "t1": 1e-3}))
+    said = on_the_device(folder, "--from-table")
+    assert said.returncode == 3 and "engine is wrong" in said.stderr and not (folder / "model.engine").exists()
+
+
+def test_builder_settings_are_taken_and_kernel_timings_kept(project, runtime):
+    project.write(target="tensorrt").build("precision.default=fp16")
+    first = contents(project.out, "timing.cache") if runtime.times_kernels else None
+    settings = ["target.builder.workspace=1G", "target.builder.sparsity=true", "precision.default=fp32"]
+    assert project.build(*settings).manifest.engine_verified
+    if first:  # With the FP16 kernels' still among them.
+        alone = project.build(*settings, "cache_dir=empty", "output_dir=alone").output_dir / "timing.cache"
+        assert (project.out / "timing.cache").stat().st_size > alone.stat().st_size
