@@ -1,3 +1,3 @@
 # Ampere: A10, A40, RTX 30 series.
 compute_capability: "8.6"
-precisions: [int8, fp16, bf16, fp32]
+precisions: [int4, int8, fp16, bf16, fp32]

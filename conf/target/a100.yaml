@@ -1,3 +1,3 @@
 # Ampere: A100, A30.
 compute_capability: "8.0"
-precisions: [int8, fp16, bf16, fp32]
+precisions: [int4, int8, fp16, bf16, fp32]

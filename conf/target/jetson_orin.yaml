@@ -1,4 +1,4 @@
 # Jetson Orin. The engine is built on the board, from the files of trtbuild export.
 compute_capability: "8.7"
-precisions: [int8, fp16, bf16, fp32]
+precisions: [int4, int8, fp16, bf16, fp32]
 engine: false

@@ -1,6 +1,6 @@
 """What a recipe asks of calibration, and the scales that it gets."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from trtbuild.calibration.statistics import Watch
 
@@ -11,6 +11,8 @@ class Needs:
     scaled: list[str]  # Tensors that get a Q/DQ pair.
     int8_layers: list[str]
     fixed: list[str]  # Tensors whose range is given, and which smoothing must leave as they are.
+    fp8_layers: list[str] = field(default_factory=list)
+    in_blocks: dict[str, tuple[str, int]] = field(default_factory=dict)  # Layer to its format and block size.
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 import heapq
 import math
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -61,6 +61,10 @@ class SampleSet:
 
     def first(self, count: int) -> "SampleSet":
         return SampleSet(self.samples[:count], self.feeder, self.preparation)
+
+    def after(self, first: "SampleSet") -> "SampleSet":
+        """Without the samples that it begins with, unless those are most of it."""
+        return replace(self, samples=self.samples[len(first) :]) if 2 * len(first) <= len(self) else self
 
     def __len__(self) -> int:
         return len(self.samples)

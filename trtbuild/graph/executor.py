@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -92,7 +92,7 @@ class Part:
 class Executor:
     """Runs `graph`, and shows an observer the tensors of `observed`, a part's at a time and always in one order.
 
-    A new part begins at each node of `starts`.
+    A new part begins at each node of `starts`. Without `loads`, a part is loaded each time that it runs.
     """
 
     def __init__(
@@ -101,8 +101,9 @@ class Executor:
         references: Mapping[str, Reference] | None = None,
         observed: Collection[str] = (),
         starts: Collection[str] = (),
+        loads: bool = True,
     ) -> None:
-        self.graph = graph
+        self.graph, self._loads = graph, loads
         self.observed = set(observed)
         self._references = references or {}
         groups = list(self._groups(graph.upstream([*graph.output_names, *observed]), starts))
@@ -133,7 +134,8 @@ class Executor:
         inputs = [name for name in read if name not in made and name not in self.graph.weights]
         outputs = [name for name in made if last_use.get(name, -1) > index or name in self.observed]
         spent = [name for name in (*inputs, *outputs) if last_use.get(name, -1) <= index]
-        return Part(nodes, inputs, outputs, self.runner(self.graph, nodes, inputs, outputs), spent)
+        load = partial(self.runner, self.graph, nodes, inputs, outputs)
+        return Part(nodes, inputs, outputs, load() if self._loads else lambda values: load()(values), spent)
 
     def runner(
         self, graph: Graph, nodes: list[NodeProto], inputs: list[str], outputs: list[str]

@@ -64,6 +64,10 @@ class Layer:
         return self.output_axis is not None and (self.op == "Conv" or len(self.shape) == 2)
 
     @property
+    def is_product(self) -> bool:
+        return not self.op.startswith("Conv")
+
+    @property
     def taps(self) -> int:
         return math.prod(self.shape[2:]) if self.op == "Conv" else 1
 

@@ -12,6 +12,8 @@ import numpy as np
 from onnx import AttributeProto, GraphProto, NodeProto, ValueInfoProto, helper
 
 Q, DQ = "QuantizeLinear", "DequantizeLinear"
+# TensorRT's own op, which gives FP4 codes and an FP8 scale for each block of a tensor.
+DYNAMIC_Q, TENSORRT_DOMAIN = "TRT_FP4DynamicQuantize", "trt"
 WEIGHTED_OPS = frozenset({"Conv", "ConvTranspose", "Gemm", "MatMul"})
 
 

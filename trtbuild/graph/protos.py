@@ -20,6 +20,15 @@ def elem_type(weight: Weight) -> int:
     return helper.np_dtype_to_tensor_dtype(weight.dtype)
 
 
+def _is_packed(weight: Weight) -> bool:
+    """Whether a file has two of its values in each byte. An array has one."""
+    return elem_type(weight) in (TensorProto.INT4, TensorProto.FLOAT4E2M1)
+
+
+def _stored_bytes(weight: Weight) -> int:
+    return -(-weight.size // 2) if _is_packed(weight) else weight.nbytes
+
+
 def without_weights(graph: Graph) -> ModelProto:
     body = helper.make_graph(graph.nodes, "main", graph.inputs, graph.outputs, value_info=graph.hints)
     opsets = [helper.make_opsetid(*entry) for entry in sorted(graph.opsets.items())]
@@ -53,7 +62,7 @@ def skeleton(graph: Graph) -> ModelProto:
 
 def external_tensor(name: str, weight: Weight, location: str, offset: int = 0) -> TensorProto:
     tensor = TensorProto(name=name, data_type=elem_type(weight), dims=weight.shape, data_location=TensorProto.EXTERNAL)
-    for key, value in (("location", location), ("offset", offset), ("length", weight.nbytes)):
+    for key, value in (("location", location), ("offset", offset), ("length", _stored_bytes(weight))):
         tensor.external_data.add(key=key, value=str(value))
     return tensor
 
@@ -100,13 +109,14 @@ def detached(node: NodeProto) -> NodeProto:
 
 def to_files(graph: Graph, name: str) -> Files:
     """One ONNX file, and its external data where that is needed."""
-    if sum(weight.nbytes for weight in graph.weights.values()) < MAX_SINGLE_FILE_BYTES:
+    if sum(map(_stored_bytes, graph.weights.values())) < MAX_SINGLE_FILE_BYTES:
         model = without_weights(graph)
         for key, weight in graph.weights.items():
             model.graph.initializer.append(numpy_helper.from_array(np.asarray(weight), key))
         return {name: File.of(model.SerializeToString(deterministic=True))}
-    model, large = with_small_weights(graph)
-    data = list(_laid_out(model, large, f"{name}.data"))
+    packed = {key: weight for key, weight in graph.weights.items() if _is_packed(weight)}
+    model, large = with_small_weights(graph.with_(weights={k: w for k, w in graph.weights.items() if k not in packed}))
+    data = list(_laid_out(model, large | packed, f"{name}.data"))
     return {name: File.of(model.SerializeToString(deterministic=True)), f"{name}.data": File.of(data)}
 
 
@@ -114,9 +124,11 @@ def _laid_out(model: ModelProto, large: dict[str, Weight], location: str) -> Ite
     offset = 0
     for name, weight in large.items():
         model.graph.initializer.append(external_tensor(name, weight, location, offset))
-        padding = -weight.nbytes % 64
-        offset += weight.nbytes + padding
-        yield from (raw_bytes(np.asarray(weight)), np.zeros(padding, np.uint8))
+        array = np.asarray(weight)
+        content = np.frombuffer(numpy_helper.from_array(array).raw_data, np.uint8) if _is_packed(weight) else array
+        padding = -content.nbytes % 64
+        offset += content.nbytes + padding
+        yield from (raw_bytes(content), np.zeros(padding, np.uint8))
 
 
 def from_model(model: ModelProto, weights: dict[str, Weight]) -> Graph:

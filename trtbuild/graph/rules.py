@@ -6,7 +6,7 @@ import numpy as np
 from onnx import NodeProto, TensorProto
 
 from trtbuild.graph.layers import Layer, is_constant, origin
-from trtbuild.graph.model import DQ, WEIGHTED_OPS, Graph, Q, all_nodes, attribute, is_custom
+from trtbuild.graph.model import DQ, DYNAMIC_Q, WEIGHTED_OPS, Graph, Q, all_nodes, attribute, is_custom
 from trtbuild.support.errors import InputError
 
 _INTEGER_OPS = ("ConvInteger", "DynamicQuantizeLinear", "MatMulInteger", "QLinearConv", "QLinearMatMul")
@@ -29,6 +29,10 @@ def qdq_faults(graph: Graph) -> list[str]:
 
 def _faults(graph: Graph, node: NodeProto) -> Iterator[str]:
     source, scale_name, zero_name = [*node.input, ""][:3]
+    if graph.producer.get(source, node).op_type == DYNAMIC_Q:
+        return
+    if attribute(node, "block_size") and scale_name in graph.producer and is_constant(graph, scale_name):
+        scale_name = origin(graph, scale_name, (DQ,))  # NVFP4's scales are quantized themselves.
     if scale_name not in graph.weights or (zero_name and zero_name not in graph.weights):
         yield "has a scale or zero point that is not a constant"
         return

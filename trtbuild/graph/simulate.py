@@ -1,15 +1,34 @@
 """FP32 graphs derived from a typed one: what its engine should compute, and its float twin."""
 
+from functools import partial
+
 import numpy as np
 from onnx import NodeProto, TensorProto, helper
 
+from trtbuild.formats import FP8, NVFP4
 from trtbuild.graph import floats, names, protos
 from trtbuild.graph.layers import origin
-from trtbuild.graph.model import DQ, Derived, Graph, Q, attribute, edited, is_custom
+from trtbuild.graph.model import DQ, DYNAMIC_Q, TENSORRT_DOMAIN, Derived, Graph, Q, Weight, attribute, edited, is_custom
 from trtbuild.graph.passes import unsigned
 
 # Each half type's 2 ** (bits of float32 that it lacks) + 1, and the magnitude past which it is infinite.
 _HALVES = {TensorProto.FLOAT16: (2.0**13 + 1, 65519.99), TensorProto.BFLOAT16: (2.0**16 + 1, 3.39e38)}
+
+
+class _Steps:
+    """The nodes of a graph in which some are written out as arithmetic."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.namer, self.weights, self.nodes = names.Namer.of(graph), dict(graph.weights), list[NodeProto]()
+
+    def add(self, node: NodeProto, op: str, *operands: str | float | np.ndarray) -> str:
+        """A step in the place of `node`. Numbers are FP32."""
+        inputs = [each if isinstance(each, str) else self.namer(f"{node.name}/{each}") for each in operands]
+        for name, each in zip(inputs, operands, strict=True):
+            if not isinstance(each, str):
+                self.weights[name] = each if isinstance(each, np.ndarray) else np.array(each, np.float32)
+        self.nodes.append(helper.make_node(op, inputs, [name := self.namer(f"{node.name}/{op}")], name))
+        return name
 
 
 def simulated(typed: Graph) -> Graph:
@@ -17,7 +36,7 @@ def simulated(typed: Graph) -> Graph:
 
     ONNX Runtime left to itself computes FP16 in FP32, which hides overflow, and dequantizes weights on every run.
     """
-    return floats.lifted(_with_float_plugins(_with_float_weights(typed)), rounding=True)
+    return floats.lifted(_with_float_plugins(_with_fp4_arithmetic(_with_float_weights(typed))), rounding=True)
 
 
 def as_arithmetic(graph: Graph) -> Graph:
@@ -25,15 +44,8 @@ def as_arithmetic(graph: Graph) -> Graph:
 
     TensorRT would turn the pairs into its integer kernels, and has miscomputed convolutions before two casts.
     """
-    namer, weights, nodes = names.Namer.of(graph), dict(graph.weights), list[NodeProto]()
-
-    def step(node: NodeProto, op: str, *operands: str | float) -> str:
-        inputs = [each if isinstance(each, str) else namer(f"{node.name}/{each}") for each in operands]
-        given = zip(inputs, operands, strict=True)
-        weights.update({name: np.array(each, np.float32) for name, each in given if not isinstance(each, str)})
-        nodes.append(helper.make_node(op, inputs, [name := namer(f"{node.name}/{op}")], name))
-        return name
-
+    steps = _Steps(graph)
+    step, weights, nodes = steps.add, steps.weights, steps.nodes
     for node in graph.nodes:
         zero = weights.get([*node.input, "", ""][2]) if node.op_type in (Q, DQ) else None
         is_pair = zero is not None and zero.dtype == np.int8 and zero.size == 1
@@ -82,18 +94,52 @@ def float_twin(typed: Graph) -> Graph:
 def _with_float_weights(graph: Graph) -> Graph:
     weights, nodes = dict(graph.weights), []
     for node in graph.nodes:
-        if node.op_type == DQ and node.input[0] in weights and not attribute(node, "block_size"):
-            weights[node.output[0]] = _dequantized(graph, node)
+        if node.op_type == DQ and node.input[0] in weights and node.input[1] in weights:
+            weights[node.output[0]] = _dequantized(node, weights[node.input[0]], np.asarray(weights[node.input[1]]))
         else:
             nodes.append(node)
     return graph.with_(weights=weights).keeping(nodes)
 
 
-def _dequantized(graph: Graph, node: NodeProto) -> Derived:
-    codes, scales = graph.weights[node.input[0]], graph.array(node.input[1])
-    rank = len(codes.shape)
-    shape = [-1 if axis == attribute(node, "axis", 1) % rank else 1 for axis in range(rank)]
-    return Derived(codes.shape, scales.dtype, lambda: np.multiply(codes, scales.reshape(shape), dtype=scales.dtype))
+def _dequantized(node: NodeProto, codes: Weight, scales: np.ndarray) -> Derived:
+    rank, size = len(codes.shape), attribute(node, "block_size")
+    along = attribute(node, "axis", 1) % max(rank, 1)
+
+    def by_channel() -> np.ndarray:
+        shape = [-1 if axis == along else 1 for axis in range(rank)]
+        return np.multiply(codes, scales.reshape(shape), dtype=scales.dtype)
+
+    def by_block() -> np.ndarray:
+        values = np.asarray(codes).astype(np.float32)
+        values *= scales.astype(np.float32).take(np.arange(codes.shape[along]) // size, along)
+        return values.astype(scales.dtype, copy=False)
+
+    return Derived(codes.shape, scales.dtype, by_block if size else by_channel)
+
+
+def _with_fp4_arithmetic(graph: Graph) -> Graph:
+    """TensorRT's quantizer for NVFP4 and the two DQs after it, in standard ops."""
+    if not any(node.op_type == DYNAMIC_Q for node in graph.nodes):
+        return graph
+    steps = _Steps(graph)
+    for node in graph.nodes:
+        source = graph.producer.get(node.input[0]) if node.op_type == DQ else None
+        if source is None or source.op_type != DYNAMIC_Q or not (size := attribute(node, "block_size")):
+            steps.nodes.append(node)
+            continue
+        step, (tensor, unit) = partial(steps.add, node), source.input
+        rows = step("Reshape", tensor, np.array([-1, size]))
+        wanted = step("Div", step("ReduceMax", step("Abs", rows), np.array([1])), NVFP4.largest_code)
+        pair = unit, np.zeros((), FP8.dtype)
+        scales = step(DQ, step(Q, wanted, *pair), *pair)
+        codes = step("Clip", step("Div", rows, step("Max", scales, 1e-30)), NVFP4.least_code, NVFP4.largest_code)
+        sizes = step("Abs", codes)
+        gaps = step("Where", step("Less", sizes, 2), 0.5, step("Where", step("Less", sizes, 4), 1, 2))
+        values = step("Mul", step("Mul", step("Round", step("Div", codes, gaps)), gaps), scales)
+        step("Reshape", values, step("Shape", tensor))
+        steps.nodes[-1].output[0] = node.output[0]
+    opsets = {domain: version for domain, version in graph.opsets.items() if domain != TENSORRT_DOMAIN}
+    return graph.with_(nodes=steps.nodes, weights=steps.weights, opsets=opsets).pruned()
 
 
 def _with_float_plugins(graph: Graph) -> Graph:

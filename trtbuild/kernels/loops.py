@@ -151,21 +151,50 @@ def add_counts(totals: Any, bins: int, spans: Any, count: int, counts: Any) -> A
     return 0
 
 
-@numba.cfunc(int64(_FLOATS, _FLOATS, _FLOATS, int64, int64, int64), error_model="numpy")
-def round_panel(targets: Any, errors: Any, feedback: Any, groups: int, inputs: int, outputs: int) -> Any:
+@_inlined
+def _nearest(value: Any, low: Any, high: Any, step: Any, knee: Any, splitter: Any) -> Any:
+    """The nearest code. Under `knee` codes are `step` apart. Over it, Veltkamp's splitting keeps a float's bits."""
+    value = min(max(value, low), high)
+    large = value * splitter
+    return np.rint(value * (np.float32(1) / step)) * step if abs(value) < knee else large - (large - value)
+
+
+@numba.cfunc(int64(_FLOATS, _FLOATS, _FLOATS, _FLOATS, _FLOATS, int64, int64, int64), error_model="numpy")
+def round_panel(
+    targets: Any, errors: Any, feedback: Any, scales: Any, grid: Any, groups: int, inputs: int, outputs: int
+) -> Any:
     """Round each input's weights in turn, and pass their errors on to the later inputs by `feedback`.
 
-    `targets` and `errors` are [group, input, output]. They come as the weights, with and without the feedback of
-    earlier panels, and leave as the codes and what those miss.
+    `targets`, `errors` and `scales` are [group, input, output]. The first two come as the weights, with and without
+    the feedback of earlier panels, and leave as the codes and what those miss. `grid` holds the operands of `_nearest`.
     """
+    low, high, step, knee, splitter = grid[0], grid[1], grid[2], grid[3], grid[4]
     for group in range(groups):
         for first in range(inputs):
             row = (group * inputs + first) * outputs
             for output in range(row, row + outputs):
-                targets[output] = min(max(np.rint(targets[output]), np.float32(-127)), np.float32(127))
-                errors[output] -= targets[output]
+                targets[output] = _nearest(targets[output] / scales[output], low, high, step, knee, splitter)
+                errors[output] -= targets[output] * scales[output]
             for later in range(first + 1, inputs):
                 share, other = feedback[(group * inputs + first) * inputs + later], (group * inputs + later) * outputs
                 for output in range(outputs):
                     targets[other + output] += share * errors[row + output]
+    return 0
+
+
+@numba.cfunc(int64(_FLOATS, _FLOATS, _FLOATS, _FLOATS, _FLOATS, int64, int64, int64, int64), error_model="numpy")
+def block_errors(
+    weights: Any, energies: Any, scales: Any, errors: Any, grid: Any, tries: int, blocks: int, outputs: int, size: int
+) -> Any:
+    """Add to `errors` what rounding `weights`, [input, output], costs with each of `scales`, [try, block, output]."""
+    low, high, step, knee, splitter = grid[0], grid[1], grid[2], grid[3], grid[4]
+    for block in range(blocks):
+        for tried in range(tries):
+            own = (tried * blocks + block) * outputs
+            for row in range(block * size, (block + 1) * size):
+                energy, start = energies[row], row * outputs
+                for output in range(outputs):
+                    weight, scale = weights[start + output], scales[own + output]
+                    error = weight - scale * _nearest(weight / scale, low, high, step, knee, splitter)
+                    errors[own + output] += energy * error * error
     return 0

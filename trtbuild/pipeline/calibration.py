@@ -13,6 +13,7 @@ from trtbuild.pipeline.devices import Workload
 from trtbuild.pipeline.model import Model
 from trtbuild.pipeline.per_sample import PerSample
 from trtbuild.pipeline.stage import Stage
+from trtbuild.quantize.plan import Tuned
 from trtbuild.recipe.schema import Algorithm
 from trtbuild.recovery.results import Tuning
 
@@ -26,6 +27,7 @@ class Calibration:
     rtx_forms: bool  # Whether layers are wanted as TensorRT-RTX fuses them.
     statistics: Stage[Statistics] | None
     tuning: Stage[Tuning] | None
+    rounding: Stage[dict[str, Tuned]] | None  # Of the weights in blocks.
 
     def measured(self) -> Statistics | None:
         """The statistics of the graph that is built: after smoothing, if there is any."""
@@ -63,6 +65,22 @@ def tune(model: Model, needs: Needs, statistics: Stage[Statistics], workload: Wo
     cpu, on_gpu = workload.cpu, workload.gpu.statistics if workload.gpu else None
     return tuning.tune(
         model.network, needs, statistics.value, workload.samples, cpu.references, cpu.workers, on_gpu, one_scale
+    )
+
+
+def round_in_blocks(
+    model: Model, needs: Needs, statistics: Stage[Statistics], tuning: Stage[Tuning] | None, workload: Workload
+) -> dict[str, Tuned]:
+    from trtbuild.graph.network import Network
+    from trtbuild.quantize import weights
+    from trtbuild.recovery import block_rounding
+
+    network, cpu = model.network, workload.cpu
+    if tuning:
+        network = Network(weights.rescaled(network.graph, tuning.value.rescales), network.plugins)
+    shapes = statistics.value.shapes
+    return block_rounding.round_in_blocks(
+        network, needs.in_blocks, shapes, workload.samples, cpu.references, cpu.workers
     )
 
 

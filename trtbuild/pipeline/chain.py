@@ -38,9 +38,10 @@ class Chain:
 
     def on(self, chosen: Data, devices: Devices) -> DataStages:
         recipe, interface, validation = self.recipe, self.source.interface, devices.place(chosen.validation)
-        search = devices.place(data.for_search(chosen.calibration, interface) if recipe.searches else SampleSet())
+        tried = data.for_search(chosen.calibration, interface, is_narrow := recipe.precision.is_default_in_blocks)
+        search = devices.place(tried if recipe.searches else SampleSet())
         reference, sets = FloatOutputs(self.model, validation), (validation.samples, search.samples)
-        roles = self.stage("roles", infer_roles, self.model, reference, sets, recipe.outputs)
+        roles = self.stage("roles", infer_roles, self.model, reference, sets, recipe.outputs, is_narrow)
         judged = gate.Gate(Testbed(validation, reference, roles), Scorer(reference, recipe), recipe.validation.min_sqnr)
         few = (chosen.calibration or chosen.validation).first(data.SAMPLES_FOR_STATISTICS)
         inputs = self.stage("inputs", data.describe_inputs, few if recipe.target.engine else SampleSet(), interface)
@@ -60,12 +61,23 @@ class Chain:
 
     def calibration(self, on: DataStages, precision: Precisions, rtx_forms: bool = False) -> Calibration:
         (constraints, needs), workload = self.needs(precision), on.devices.place(on.data.calibration)
-        statistics = tuning = None
+        statistics = tuning = rounding = None
+        rtx_forms = rtx_forms and not precision.is_default_in_blocks
         if workload.samples and not precision.is_exact:
             statistics = self.stage("statistics", calibration.measure, self.model, needs.value.watch, workload)
-        if statistics and self.recipe.recovery.enabled and needs.value.int8_layers:
+        if statistics and self.recipe.recovery.enabled and (needs.value.int8_layers or needs.value.fp8_layers):
             tuning = self.stage("tuning", calibration.tune, self.model, needs.value, statistics, workload, rtx_forms)
-        return Calibration(constraints, needs, rtx_forms, statistics, tuning)
+        if statistics and self.recipe.recovery.enabled and needs.value.in_blocks:
+            unseen = on.search.workload.samples if precision.is_default_in_blocks else SampleSet()
+            reads = (
+                self.model,
+                needs.value,
+                statistics,
+                tuning,
+                replace(workload, samples=workload.samples.after(unseen)),
+            )
+            rounding = self.stage("rounding", calibration.round_in_blocks, *reads)
+        return Calibration(constraints, needs, rtx_forms, statistics, tuning, rounding)
 
     def coverage(self, on: DataStages, found: Calibration) -> Stage[dict[str, str]] | Known[dict[str, str]]:
         workload = on.devices.place(on.data.calibration)

@@ -6,13 +6,15 @@ from typing import TYPE_CHECKING, Any
 
 from trtbuild.calibration import matching, table
 from trtbuild.calibration.results import Needs
-from trtbuild.formats import INT8
+from trtbuild.formats import FP8, INT8
 from trtbuild.pipeline.model import Model
 from trtbuild.recipe import schema
 from trtbuild.support import files
+from trtbuild.support.errors import InputError
 
 if TYPE_CHECKING:
     from trtbuild.quantize.overrides import Pins
+    from trtbuild.quantize.plan import Choice
 
 
 @dataclass(frozen=True)
@@ -63,5 +65,24 @@ def needs_of(constraints: Constraints) -> Needs:
     # An INT8 plugin's tensors have one scale for the plugin and its neighbours alike.
     plugins = {name: each for name, each in inputs.items() if network.graph.by_name[name].op_type in network.plugins}
     fixed.update(ranges.scaled_tensors(network, plugins), constraints.match.scales if constraints.match else ())
-    int8_layers = [name for name, choice in asked.items() if choice.format is INT8 and name in network.layers]
-    return Needs(ranges.watch_for(network, inputs), scaled, int8_layers, sorted(fixed))
+    int8, fp8 = ([n for n, each in asked.items() if each.format is f and n in network.layers] for f in (INT8, FP8))
+    return Needs(ranges.watch_for(network, inputs), scaled, int8, sorted(fixed), fp8, _in_blocks(constraints, asked))
+
+
+def _in_blocks(constraints: Constraints, asked: dict[str, "Choice"]) -> dict[str, tuple[str, int]]:
+    from trtbuild.quantize import blocks, placement
+
+    network, precision = constraints.model.network, constraints.precision
+    found = {
+        name: (each.precision, size)
+        for name, each in asked.items()
+        if each.format.block and (size := blocks.block_size(network.layers[name], each.format, precision.block_size))
+    }
+    if precision.is_default_in_blocks and not found and not network.carries_qdq:
+        raise InputError(
+            f"No layer of this model can be {precision.default.upper()}: {placement.BLOCKS_NEED} "
+            "Use precision.default=int8 or fp16."
+        )
+    if found and constraints.settings.table and not constraints.settings.data:
+        raise InputError("4-bit weights are rounded on samples, and a table has none. Set calibration.data.")
+    return found

@@ -33,11 +33,12 @@ def choose(source: Source, recipe: Recipe) -> Data:
         return samples.choose(recipe, source.interface, context.code, context.workers, source.file.verbatim, cached)
 
 
-def for_search(calibration: SampleSet, interface: Interface) -> SampleSet:
-    """The samples on which recovery tries its plans."""
+def for_search(calibration: SampleSet, interface: Interface, are_set_aside: bool) -> SampleSet:
+    """The samples on which recovery tries its plans. 4-bit rounding overfits, so it leaves these out."""
     sizes = [np.prod([dim if isinstance(dim, int) else 64 for dim in (p.shape or [])[1:]]) for p in interface.outputs]
     values = max(int(sum(sizes)), 1)
     count = 3 * _SEARCH_SAMPLES if values * _SEARCH_SAMPLES < _FEW_VALUES else _SEARCH_SAMPLES
+    count = min(count, max(len(calibration) // 8, 2)) if are_set_aside else count
     return calibration.first(min(count, max(_ENOUGH_VALUES // values, _SEARCH_SAMPLES // 2)))
 
 

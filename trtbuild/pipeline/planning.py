@@ -40,14 +40,16 @@ def planner_for(calibration: Calibration, scales: Scales, timing: Timing) -> "Pl
 
     asked, tuning = calibration.constraints, calibration.tuning.value if calibration.tuning else None
     found = calibration.needs.value, scales, tuning, calibration.measured()
-    return Planner(asked.model.network, asked.precision, asked.pins, *found, timing, calibration.rtx_forms)
+    rounding = calibration.rounding.value if calibration.rounding else {}
+    return Planner(asked.model.network, asked.precision, asked.pins, *found, timing, calibration.rtx_forms, rounding)
 
 
 def make_plan(
     calibration: Calibration, scales: Stage[Scales], timing: Timing, floated: Mapping[str, str], goal: Goal | None
 ) -> Planned:
     """`floated` are layers that must not be quantized, each with the reason."""
-    from trtbuild.recovery import mixed_precision
+    from trtbuild.recovery import mixed_precision, widening
+    from trtbuild.recovery.moves import Choices
 
     planner, floating = planner_for(calibration, scales.value, timing), calibration.constraints.precision.floating
     demotions, notes = {name: (floating, reason) for name, reason in floated.items()}, list(scales.value.notes)
@@ -55,9 +57,16 @@ def make_plan(
         notes.append(f"Back in float: {listed([name for name in floated if floated[name] == reason], 4)} ({reason}).")
     if goal is None:
         return Planned(planner.plan(demotions), planner.macs, notes)
+
+    def plan_with(choices: Choices) -> Plan:
+        return planner.plan(choices.demotions | demotions, choices.multiplied, choices.widened)
+
+    if planner.precision.is_default_in_blocks:
+        widened = widening.Widening(goal.testbed.simulator(), plan_with, floating, goal.min_sqnr, goal.effort).run()
+        return Planned(widened.plan, planner.macs, notes, widened.diagnosis)
     recovered = mixed_precision.Search(
         simulator=goal.testbed.simulator(),
-        plan_with=lambda choices: planner.plan(choices.demotions | demotions, choices.multiplied),
+        plan_with=plan_with,
         macs=planner.macs,
         costs=planner.costs,
         gains=planner.tuning.gains if planner.tuning else {},

@@ -70,7 +70,11 @@ def _sound(outputs: Feed, sample: Sample) -> Feed:
 
 
 def infer_roles(
-    model: Model, reference: FloatOutputs, sets: tuple[SampleSet, SampleSet], given: Mapping[str, Output]
+    model: Model,
+    reference: FloatOutputs,
+    sets: tuple[SampleSet, SampleSet],
+    given: Mapping[str, Output],
+    is_4_bit: bool,
 ) -> list[Role]:
     from trtbuild.validation import kinds
     from trtbuild.validation.evidence import Evidence
@@ -82,7 +86,8 @@ def infer_roles(
     truth = reference.of(samples)
     values = sum(each.size for each in truth(samples.samples[0]).values())
     few = samples.samples[: min(max(_EVIDENCE_VALUES // max(values, 1), 4), _EVIDENCE_SAMPLES)]
-    return kinds.infer(Evidence.of(model.network, [each.load() for each in few], list(map(truth, few)), given))
+    roles = kinds.infer(Evidence.of(model.network, [each.load() for each in few], list(map(truth, few)), given))
+    return [dataclasses.replace(each, is_4_bit=is_4_bit and each.kind == "tokens") for each in roles]
 
 
 @dataclass(frozen=True)

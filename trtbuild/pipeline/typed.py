@@ -1,5 +1,6 @@
 """A plan written into the graph."""
 
+import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
@@ -8,7 +9,7 @@ from trtbuild.formats import FP16
 from trtbuild.pipeline.model import Model
 from trtbuild.pipeline.planning import Planned
 from trtbuild.pipeline.stage import Stage
-from trtbuild.quantize.plan import Choice
+from trtbuild.quantize.plan import Choice, Plan
 from trtbuild.records import manifest
 from trtbuild.records.manifest import LayerRecord, Overhead
 from trtbuild.support import progress
@@ -16,6 +17,7 @@ from trtbuild.support.content import File, Files
 
 if TYPE_CHECKING:
     from trtbuild.graph.model import Graph
+    from trtbuild.graph.network import Network
 
 
 @dataclass(frozen=True)
@@ -38,13 +40,28 @@ def write(model: Model, planned: Stage[Planned], table_header: str) -> Written:
     network, plan, macs = model.network, planned.value.plan, planned.value.macs
     with progress.task("Writing the graph"):
         made = protos.to_files(typed := writer.typed_graph(network.graph, plan), manifest.MODEL)
-        if any(choice.format.is_quantized for choice in plan.layers.values()):
+        if any(choice.format.is_quantized and not choice.format.block for choice in plan.layers.values()):
             made[manifest.TABLE] = File.of(table.render(table_header, inventory.table_scales(typed, plan)).encode())
         choices = ((node, plan.layers[node.name]) for node in network.graph.nodes)
         layers = {
             n.name: LayerRecord(c.precision, c.reason, n.op_type, macs.get(n.name, 0), c.required) for n, c in choices
         }
-        return Written(made, layers, inventory.overhead(network, typed, plan), planned.value.notes)
+        return Written(
+            made, layers, inventory.overhead(network, typed, plan), planned.value.notes + _size(network, plan)
+        )
+
+
+def _size(network: "Network", plan: Plan) -> list[str]:
+    """A note for a plan with 4-bit weights."""
+    from trtbuild.quantize.speed import weight_bits
+
+    if not plan.blocks:
+        return []
+    counts = {name: math.prod(layer.shape) for name, layer in network.layers.items()}
+    bits = sum(count * weight_bits(plan, name) for name, count in counts.items()) / sum(counts.values())
+    doubled = sum(each.is_doubled for each in plan.blocks.values())
+    more = f" Layers with 8 bits, as two INT4 products: {doubled}." if doubled else ""
+    return [f"The layers' weights take {bits:.2f} bits each, with their scales.{more}"]
 
 
 @dataclass(frozen=True)
@@ -76,7 +93,8 @@ class Typed:
         plan = self.planned.value.plan
         layers = plan.layers | dict.fromkeys(floated, Choice(precision, "trial"))
         tuned = {name: each for name, each in plan.tuned.items() if name not in floated}
-        trial = replace(plan, layers=layers, tuned=tuned, unsigned=[], siblings=[], passes=[*passes])
+        blocks = {name: each for name, each in plan.blocks.items() if name not in floated}
+        trial = replace(plan, layers=layers, tuned=tuned, blocks=blocks, unsigned=[], siblings=[], passes=[*passes])
         return protos.to_files(typed_graph(self.model.network.graph, trial), manifest.MODEL)
 
     def half_twin(self) -> Files:
@@ -84,5 +102,6 @@ class Typed:
         from trtbuild.graph import passes
         from trtbuild.quantize.precision import FUSED
 
-        floated = {n for n, each in self.planned.value.plan.layers.items() if each.quantized or each.reason == FUSED}
-        return self.without(floated, FP16.name, passes.named_for(is_quantized=False))
+        plan = self.planned.value.plan
+        floated = {n for n, each in plan.layers.items() if each.quantized or each.reason == FUSED}
+        return self.without({*floated, *plan.blocks}, FP16.name, passes.named_for(is_quantized=False))

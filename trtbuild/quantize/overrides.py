@@ -67,7 +67,7 @@ def _can_be(network: Network, node: NodeProto, precision: str) -> bool:
     if _is_source_quantized(network, node):
         return placement.source_precision(network, node) == precision
     if FORMATS[precision].is_quantized:
-        return bool(placement.quantizable_inputs(network, node, precision))
+        return placement.can_quantize(network, node, precision)
     return precision == "fp32" or bool(
         floats.retypable_inputs(node, network.floats, network.graph.opsets[""], precision)
     )
@@ -78,6 +78,8 @@ def _why_not(network: Network, node: NodeProto, precision: str) -> str:
         return "The model's own Q/DQ nodes fix its precision: export the model without them."
     if is_custom(node):
         return f"A plugin runs in FP32, or in INT8 with plugins.{node.op_type}.int8."
+    if FORMATS[precision].block:
+        return placement.BLOCKS_NEED
     if FORMATS[precision].is_quantized:
         return "It takes the precision of the layers around it: override those."
     return "Remove the override, or choose fp32."

@@ -5,11 +5,13 @@ Outputs get none: TensorRT moves the next layer's Q up into the kernel that made
 
 from onnx import NodeProto, TensorProto
 
-from trtbuild.formats import FP8, INT8
+from trtbuild.formats import FORMATS, FP8, INT8
 from trtbuild.graph.layers import dequantizer
 from trtbuild.graph.model import is_custom
 from trtbuild.graph.network import Network
+from trtbuild.quantize import blocks
 
+BLOCKS_NEED = "4 bits need a MatMul or Gemm with a weight, whose inputs are a multiple of 32 (16 for NVFP4)."
 # Ops without weights that TensorRT can run quantized, where an override asks for it.
 _OPTIONAL_OPS = ("Add", "AveragePool", "GlobalAveragePool", "MatMul", "Gemm", "MaxPool", "Mul")
 
@@ -22,6 +24,13 @@ def source_precision(network: Network, node: NodeProto) -> str | None:
     assert sources[0] is not None
     stored = network.types[sources[0].input[0]].tensor_type.elem_type
     return (FP8 if "FLOAT8" in TensorProto.DataType.Name(stored) else INT8).name
+
+
+def can_quantize(network: Network, node: NodeProto, precision: str) -> bool:
+    if not (form := FORMATS[precision]).block:
+        return bool(quantizable_inputs(network, node, precision))
+    layer = network.layers.get(node.name)
+    return bool(layer and blocks.block_size(layer, form, form.block) and quantizable_inputs(network, node, precision))
 
 
 def quantizable_inputs(network: Network, node: NodeProto, precision: str) -> list[int]:

@@ -52,12 +52,22 @@ class BiasShift:
 
 @dataclass(frozen=True)
 class Tuned:
-    """An INT8 layer's weight as recovery rounded it."""
+    """A layer's weight as recovery rounded it."""
 
-    codes: np.ndarray
-    scales: np.ndarray  # One for each output channel.
+    codes: np.ndarray  # See `weights.stored`.
+    scales: np.ndarray  # See `weights.nearest_codes`.
     bias: BiasShift | None
     multiplied: bool  # Whether it reads its input through the plan's multiplier for that tensor.
+
+
+@dataclass(frozen=True)
+class Blocks:
+    """How a layer with a 4-bit weight is written. Its input gets no Q/DQ pair."""
+
+    size: int
+    floating: str  # The precision of its input and its output.
+    input_range: float = 0.0  # Where the format quantizes the input too.
+    is_doubled: bool = False  # For 8 bits: a second product adds what the rounding of the first leaves.
 
 
 @dataclass(frozen=True)
@@ -70,9 +80,10 @@ class Plan:
     tuned: dict[str, Tuned] = field(default_factory=dict)
     scale_fields: dict[str, list[str]] = field(default_factory=dict)  # By op type, for INT8 plugins.
     unsigned: list[str] = field(default_factory=list)  # Tensors whose range is cut into 255 steps from 0 up.
-    in_half: list[str] = field(default_factory=list)  # INT8 layers with one weight scale, which give FP16.
+    in_half: list[str] = field(default_factory=list)  # 8-bit layers with one weight scale, which give FP16.
     siblings: list[list[str]] = field(default_factory=list)  # INT8 convolutions that are written as one.
     passes: list[str] = field(default_factory=list)  # Of `graph.passes.PASSES`, in the order that they run.
+    blocks: dict[str, Blocks] = field(default_factory=dict)  # By layer.
 
 
 @dataclass(frozen=True)

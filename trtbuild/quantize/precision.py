@@ -6,7 +6,7 @@ from functools import cached_property
 
 from onnx import NodeProto
 
-from trtbuild.formats import FORMATS, INT8
+from trtbuild.formats import FORMATS, INT4, INT8, NumberFormat
 from trtbuild.graph import floats
 from trtbuild.graph.model import DQ, Q, is_custom, subgraphs
 from trtbuild.graph.network import Network
@@ -34,13 +34,18 @@ def quantized_nodes(network: Network, settings: Precisions, pins: Pins) -> dict[
         for name, inputs in placement.default_inputs(network, settings.default).items():
             node = network.graph.by_name[name]
             reason = f"plugins.{node.op_type}.int8" if is_custom(node) else "precision.default"
-            chosen[name] = Choice(settings.default, reason, inputs)
+            if placement.can_quantize(network, node, settings.default):
+                chosen[name] = Choice(settings.default, reason, _paired(settings.default, inputs))
     for name, (precision, reason) in pins.precisions.items():
         chosen.pop(name, None)
         node = network.graph.by_name[name]
         if FORMATS[precision].is_quantized and (inputs := placement.quantizable_inputs(network, node, precision)):
-            chosen[name] = Choice(precision, reason, inputs, pinned=True)
+            chosen[name] = Choice(precision, reason, _paired(precision, inputs), pinned=True)
     return chosen
+
+
+def _paired(precision: str, inputs: list[int]) -> list[int]:
+    return [] if FORMATS[precision].block else inputs
 
 
 class Assigner:
@@ -65,14 +70,24 @@ class Assigner:
     def can_give_half(self, layer: str) -> bool:
         return self.settings.floating == "fp16" and self.ranges is not None and layer not in self._unsafe
 
+    def around_blocks(self, layer: str, form: NumberFormat) -> str:
+        """The precision in which a layer with a 4-bit weight reads and gives its values."""
+        return "fp32" if form.has_block_inputs else self._floating(self.network.graph.by_name[layer]).precision
+
     def assign(
-        self, demotions: Demotions, scaled: Collection[str], fixed: Collection[str], in_half: Collection[str]
+        self,
+        demotions: Demotions,
+        scaled: Collection[str],
+        fixed: Collection[str],
+        in_half: Collection[str],
+        widened: Mapping[str, Choice],
     ) -> dict[str, Choice]:
         """The nodes between INT8 layers may read the tensors of `scaled` in INT8. Those of `fixed` share no scale.
 
-        The INT8 layers of `in_half` give FP16.
+        The 8-bit layers of `in_half` give FP16. The choices of `widened` replace those of 4-bit layers.
         """
-        quantized = {name: each for name, each in self.asked.items() if each.pinned or name not in demotions}
+        kept = (name for name, each in self.asked.items() if each.pinned or name not in demotions)
+        quantized = {name: widened.get(name, self.asked[name]) for name in kept}
         if self.settings.default == INT8.name:
             quantized = self.regions.completed(quantized, {*demotions, *self.pins.precisions}, scaled, fixed)
         graph, choices = self.network.graph, {}
@@ -82,14 +97,14 @@ class Assigner:
             choice = quantized.get(node.name)
             choice = choice or self._fixed(node, demotions) or self._in_island(node, island) or self._floating(node)
             choices[node.name] = choice
-            if node.name in in_half and choice.quantized:
+            if (node.name in in_half and choice.quantized) or choice.format is INT4:
                 continue
             if choice.format.is_quantized or node.op_type == DQ or choice.reason == FUSED:
                 island.update(dict.fromkeys(node.output, True))
             elif choice.precision == "fp32":
                 island.update(dict.fromkeys(node.output, False))
         # From a table TensorRT 8 may run these in INT8 too, where boxes and scores would share a scale.
-        for name in self._decoding if quantized else ():
+        for name in self._decoding if any(each.quantized for each in quantized.values()) else ():
             if not choices[name].quantized and choices[name].precision in ("fp16", "fp32"):
                 choices[name] = replace(choices[name], required=True)
         for name, (precision, reason) in demotions.items():

@@ -31,10 +31,27 @@ def suits_one_scale(scales: np.ndarray) -> bool:
 
 
 def nearest_codes(layer: Layer, weight: np.ndarray, scales: np.ndarray, form: NumberFormat) -> np.ndarray:
-    steps = weight / layer.along_outputs(scales)
+    """`scales` are one in all, one for each output channel, or, with the weight's two axes, one for each block."""
+    if scales.ndim < 2:
+        return rounded(weight / layer.along_outputs(scales), form)
+    axis = int(not layer.output_axis)
+    return rounded(weight / scales.repeat(layer.depth // scales.shape[axis], axis), form)
+
+
+def rounded(steps: np.ndarray, form: NumberFormat) -> np.ndarray:
+    """It uses up `steps`."""
     if form.is_integer:
         np.rint(steps, out=steps)
-    return steps.clip(-form.largest_code, form.largest_code, out=steps).astype(form.dtype)
+    return steps.clip(form.least_code, form.largest_code, out=steps).astype(form.dtype)
+
+
+def stored(codes: np.ndarray) -> np.ndarray:
+    """As a plan holds codes, in INT8: integers by their values, and floats by their bits."""
+    return codes.astype(np.int8, copy=False) if codes.dtype.name.startswith("int") else codes.view(np.int8)
+
+
+def from_stored(codes: np.ndarray, form: NumberFormat) -> np.ndarray:
+    return codes.astype(form.dtype, copy=False) if form.is_integer else codes.view(form.dtype)
 
 
 def multiplied(graph: Graph, layer: Layer, multiplier: Multiplier | None) -> np.ndarray:

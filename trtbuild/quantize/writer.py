@@ -15,10 +15,11 @@ from trtbuild.formats import FORMATS, INT8, NumberFormat
 from trtbuild.graph import floats, passes, protos, rules
 from trtbuild.graph.floats import ELEM_TYPES, FLOAT, HALVES, PRECISION_OF
 from trtbuild.graph.layers import Layer, find_layers
-from trtbuild.graph.model import DQ, Derived, Graph, Q, Weight, converted, edited, is_custom
+from trtbuild.graph.model import DQ, TENSORRT_DOMAIN, Derived, Graph, Q, Weight, converted, edited, is_custom
 from trtbuild.graph.names import Namer
 from trtbuild.graph.passes import siblings, unsigned
 from trtbuild.quantize import weights
+from trtbuild.quantize.block_writer import BlockWriter
 from trtbuild.quantize.plan import BiasShift, Choice, Plan
 
 
@@ -50,6 +51,7 @@ class _Writer:
         self.made: dict[tuple[str, ...], str] = {}  # Added tensors that several nodes share.
         self.hints = {each.name: each for each in graph.hints}
         self.shifts: dict[str, list[BiasShift]] = defaultdict(list)
+        self.block_writer = BlockWriter(self.namer, self.nodes, self.weights, {})
         for tuned in plan.tuned.values():
             if tuned.bias:
                 self.shifts[tuned.bias.node].append(tuned.bias)
@@ -63,9 +65,21 @@ class _Writer:
                 self._write_int8_plugin(node, choice)
             elif choice.quantized:
                 self._write_quantized(node, choice)
+            elif node.name in self.plan.blocks:
+                self._write_in_blocks(node, choice.format)
             else:
                 self._write_float(node, choice.precision)
-        return self.graph.with_(nodes=self.nodes, weights=self.weights, hints=list(self.hints.values())).pruned()
+        opsets = self.graph.opsets | ({TENSORRT_DOMAIN: 1} if self.block_writer.quantized_inputs else {})
+        hints = list(self.hints.values())
+        return self.graph.with_(nodes=self.nodes, weights=self.weights, hints=hints, opsets=opsets).pruned()
+
+    def _write_in_blocks(self, node: NodeProto, form: NumberFormat) -> None:
+        layer, blocks = self.layers[node.name], self.plan.blocks[node.name]
+        elem, weight = ELEM_TYPES[blocks.floating], self.graph.weights[layer.weight]
+        node.input[:] = [name if index == 1 else self._as(name, elem) for index, name in enumerate(node.input)]
+        self.block_writer.write(node, layer, weight, form, blocks, self.plan.tuned.get(node.name))
+        if elem != FLOAT:
+            self._made_in_half(self.nodes[-1], 0, elem)
 
     def _write_float(self, node: NodeProto, precision: str) -> None:
         elem = ELEM_TYPES.get(precision, FLOAT)
@@ -195,7 +209,8 @@ class _Writer:
             return self.made[form]
         scales = tuned.scales if tuned else weights.channel_scales(layer, np.asarray(weight), FORMATS[precision])
         scales = np.asarray(scales.max()) if is_single else scales
-        codes: Weight = tuned.codes if tuned else _rounded(layer, weight, scales, FORMATS[precision])
+        number = FORMATS[precision]
+        codes: Weight = weights.from_stored(tuned.codes, number) if tuned else _rounded(layer, weight, scales, number)
         self.made[form] = name = self._own_name(layer.weight, layer.name)
         self.weights.pop(name, None)
         stored = {"": codes, "_scale": scales, "_zero": np.zeros(scales.shape, codes.dtype)}

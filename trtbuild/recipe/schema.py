@@ -12,7 +12,7 @@ from pydantic import (
     model_validator,
 )
 
-from trtbuild.formats import FORMATS, FP32, INT8, NumberFormat
+from trtbuild.formats import FORMATS, FP32, INT4, INT8, NumberFormat
 from trtbuild.recipe.model import Model
 from trtbuild.recipe.section import (
     AnyCase,
@@ -215,11 +215,16 @@ class Precisions(Section):
         "The precision of the model. `auto`: the fastest of INT8, `fallback` and FP32 that passes the gate.", INT8.name
     )
     fallback: Fallback = about("For what is not quantized.", "fp16")
+    block_size: Literal[32, 64, 128, 256] = about("INT4: the most weights that share a scale.", INT4.block)
     overrides: list[Override] = section("The last match wins, and is never overruled.", list)
 
     @property
     def is_default_quantized(self) -> bool:
         return self.default != "auto" and FORMATS[self.default].is_quantized
+
+    @property
+    def is_default_in_blocks(self) -> bool:
+        return self.default != "auto" and bool(FORMATS[self.default].block)
 
     @property
     def floating(self) -> str:

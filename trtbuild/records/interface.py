@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 Feed = Mapping[str, np.ndarray]
 Dim = int | str  # A size, or the name of a dynamic axis ("" where it has none).
@@ -32,6 +33,19 @@ class Port:
 
 
 @dataclass(frozen=True)
+class State:
+    """An input that is fed what an output gave in the call before."""
+
+    input: str
+    output: str
+    shape: list[int]  # Of the first state, which is zeros. A cache has a 0 in it.
+    batch_axis: int | None = None  # That axis is as long as the call's batch.
+
+    def first(self, dtype: DTypeLike, batch: int) -> np.ndarray:
+        return np.zeros([batch if axis == self.batch_axis else size for axis, size in enumerate(self.shape)], dtype)
+
+
+@dataclass(frozen=True)
 class Interface:
     inputs: list[Port]
     outputs: list[Port]
@@ -41,3 +55,4 @@ class Interface:
     custom_domains: dict[str, str] = field(default_factory=dict)  # By op type.
     deciding_shapes: list[str] = field(default_factory=list)  # Inputs on whose values a shape depends.
     uses_float64: bool = False
+    states: list[State] = field(default_factory=list)  # A recipe names them.

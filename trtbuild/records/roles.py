@@ -33,3 +33,4 @@ class Role:
     peak: float = 1.0  # The span of a picture's values.
     input: str | None = None  # The picture that goes in, or what tells text from padding.
     heads: list[Head] = field(default_factory=list)
+    is_4_bit: bool = False  # Tokens then have wider limits.

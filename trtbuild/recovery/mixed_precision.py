@@ -45,6 +45,10 @@ _SHARE_PRICE = 0.25  # Arithmetic that leaves INT8 counts as this much time too,
 _LEAST_PRICE = 0.001
 
 
+def least_for(min_sqnr: float, effort: int) -> float:
+    return min_sqnr + MARGIN_DB + 2 * effort**2
+
+
 @dataclass(frozen=True)
 class Recovered:
     plan: Plan
@@ -65,7 +69,7 @@ class Search:
 
     def run(self) -> Recovered:
         state = _State(self)
-        first, least = state.diagnosis, self.min_sqnr + MARGIN_DB + 2 * self.effort**2
+        first, least = state.diagnosis, least_for(self.min_sqnr, self.effort)
         rungs = [Rung(60, 60, 0, self.effort, 0.3 * self.effort)] if self.effort else self._ladder()
         state.save_time(min(_THIN_SHARE, rungs[-1].share))
         state.climb(rungs[0])

@@ -20,6 +20,7 @@ class Choices:
 
     demotions: dict[str, tuple[str, str]] = field(default_factory=dict)  # Node to its precision and the reason.
     multiplied: set[str] = field(default_factory=set)  # Tensors that are smoothed by a multiply that takes time.
+    widened: dict[str, str] = field(default_factory=dict)  # 4-bit layers that get 8 bits, each with the reason.
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from functools import cached_property
 
 from trtbuild.calibration.results import Needs, Scales
 from trtbuild.calibration.statistics import Statistics
-from trtbuild.formats import INT8
+from trtbuild.formats import FORMATS, FP8, INT8
 from trtbuild.graph import passes
 from trtbuild.graph.model import is_custom
 from trtbuild.graph.network import Network
@@ -14,7 +14,7 @@ from trtbuild.graph.passes import unsigned
 from trtbuild.quantize import ranges, weights
 from trtbuild.quantize.cost_model import Costs
 from trtbuild.quantize.overrides import Pins
-from trtbuild.quantize.plan import Choice, Plan, Timing, Tuned
+from trtbuild.quantize.plan import Blocks, Choice, Plan, Timing, Tuned
 from trtbuild.quantize.precision import Assigner, Demotions
 from trtbuild.quantize.rectified import unsigned_tensors
 from trtbuild.quantize.speed import costs_for
@@ -33,6 +33,7 @@ class Planner:
     measured: Statistics | None
     timing: Timing
     rtx_forms: bool
+    rounding: Mapping[str, Tuned]
 
     @cached_property
     def _assigner(self) -> Assigner:
@@ -41,12 +42,21 @@ class Planner:
             network = Network(weights.rescaled(network.graph, self.tuning.rescales), network.plugins)
         return Assigner(network, self.precision, self.pins, self.scales.ranges)
 
-    def plan(self, demotions: Demotions, multiplied: Collection[str] = ()) -> Plan:
-        """The multipliers that take no time are always used, and the others for the tensors of `multiplied`."""
+    def plan(
+        self, demotions: Demotions, multiplied: Collection[str] = (), widened: Mapping[str, str] | None = None
+    ) -> Plan:
+        """The multipliers that take no time are always used, and the others for the tensors of `multiplied`.
+
+        `widened` are 4-bit layers that get 8 bits, each with the reason.
+        """
         tuning, smooth = self.tuning, self._smoothed(demotions, multiplied)
         carried = () if self.rtx_forms else self.scales.scales.keys() - smooth  # There each pair is a kernel.
-        in_half = [name for name in self.needs.int8_layers if self.rtx_forms and self._suits_half(name, smooth)]
-        layers = self._assigner.assign(demotions, carried, self.needs.fixed, in_half)
+        # An FP8 convolution with one scale has given a wrong engine.
+        narrow = [*self.needs.int8_layers, *(n for n in self.needs.fp8_layers if self.network.layers[n].is_product)]
+        in_half = [name for name in narrow if self.rtx_forms and self._suits_half(name, smooth)]
+        wider = {name: self._in_8_bits(name, reason) for name, reason in (widened or {}).items()}
+        layers = self._assigner.assign(demotions, carried, self.needs.fixed, in_half, wider)
+        blocks = {n: self._blocks(n, n in wider) for n in self.needs.in_blocks if layers[n].format.block}
         scales = self._with_shared_scales(layers)
         scales |= self._assigner.regions.shared(layers, scales)
         automatic = set(self.scales.automatic if tuning and not self.rtx_forms else ()) - smooth
@@ -54,7 +64,8 @@ class Planner:
         steps = scales | {name: unsigned.step_of(scales[name]) for name in rectified}
         steps |= {name: self.scales.multiplied[name] for name in smooth}
         rounded = sorted({*tuning.layers, *tuning.multiplied_layers} if tuning else ())
-        tuned = {n: self._tuned(tuning, n, smooth, steps) for n in rounded if tuning and layers[n].format is INT8}
+        tuned = {n: self._tuned(tuning, n, smooth, steps) for n in rounded if tuning and layers[n].quantized}
+        tuned |= {name: self.rounding[name] for name in blocks if name in self.rounding}
         used = sorted({self.network.layers[name].activation for name, each in tuned.items() if each.multiplied})
         return Plan(
             layers=layers,
@@ -67,8 +78,19 @@ class Planner:
             unsigned=rectified,
             in_half=[name for name in in_half if layers[name].quantized],
             siblings=[] if self.rtx_forms else self._assigner.regions.siblings(layers, used),
-            passes=passes.named_for(is_quantized=any(each.quantized for each in layers.values())),
+            passes=passes.named_for(is_quantized=bool(blocks) or any(each.quantized for each in layers.values())),
+            blocks=blocks,
         )
+
+    def _in_8_bits(self, name: str, reason: str) -> Choice:
+        """TensorRT has no kernel for INT8 weights with a float input, but two of INT4 read no more bytes."""
+        precision, _ = self.needs.in_blocks[name]
+        return Choice(FP8.name, reason, [0]) if FORMATS[precision].has_block_inputs else Choice(precision, reason)
+
+    def _blocks(self, name: str, is_doubled: bool) -> Blocks:
+        (precision, size), tensor = self.needs.in_blocks[name], self.network.layers[name].activation
+        peak = (self.scales.ranges or {})[tensor] if (form := FORMATS[precision]).has_block_inputs else 0.0
+        return Blocks(size, self._assigner.around_blocks(name, form), peak, is_doubled)
 
     def _suits_half(self, name: str, smooth: Collection[str]) -> bool:
         layer = self.network.layers[name]
@@ -91,7 +113,8 @@ class Planner:
 
     def _tuned(self, tuning: Tuning, name: str, smooth: Collection[str], steps: Mapping[str, float]) -> Tuned:
         tensor = self.network.layers[name].activation
-        rounded = (tuning.multiplied_layers if tensor in smooth else tuning.layers)[name]
+        is_smooth = tensor in smooth and name in tuning.multiplied_layers
+        rounded = (tuning.multiplied_layers if is_smooth else tuning.layers)[name]
         return rounded.at(steps[tensor]) if tensor in self.scales.automatic else rounded.tuned
 
     def _with_shared_scales(self, layers: Mapping[str, Choice]) -> dict[str, float]:

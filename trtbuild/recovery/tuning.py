@@ -13,7 +13,7 @@ from trtbuild.calibration.observe import Recorder
 from trtbuild.calibration.results import Needs
 from trtbuild.calibration.statistics import Observation, Statistics, Watch
 from trtbuild.data.samples import SampleSet
-from trtbuild.formats import INT8
+from trtbuild.formats import FP8, INT8, NumberFormat
 from trtbuild.graph.executor import Executor, Values
 from trtbuild.graph.layers import Layer
 from trtbuild.graph.model import Graph
@@ -76,10 +76,10 @@ def tune(
     on_gpu: Callable[[Network, Watch, SampleSet], Statistics] | None = None,
     one_scale: bool = False,
 ) -> Tuning:
-    """Tune the INT8 layers, in one more pass over `samples`. The result suits any algorithm.
+    """Tune the INT8 and FP8 layers, in one more pass over `samples`. The result suits any algorithm.
 
     With `on_gpu` that pass is the GPU's, and the CPU only takes rows from the first samples. With `one_scale` a
-    weight has a single scale where its channels allow.
+    weight has a single scale where its channels allow. FP8 is not smoothed: its steps grow with the values.
     """
     watch, quantized, fixed = needs.watch, set(needs.int8_layers), set(needs.fixed)
     layers_alone = {name: Choice(INT8.name, "", [1 - network.layers[name].weight_index]) for name in quantized}
@@ -87,9 +87,9 @@ def tune(
     rectified = unsigned_tensors(network, choices)
     smoothed = smoothquant.smooth(network, measured.channels, quantized, fixed, rectified, workers)
     graph = weights.rescaled(network.graph, smoothed.rescales)
-    layers = [
-        each for each in Network(graph, network.plugins).layers.values() if each.name in quantized and each.is_matrix
-    ]
+    found, forms = Network(graph, network.plugins).layers.values(), dict.fromkeys(quantized, INT8)
+    forms |= dict.fromkeys(needs.fp8_layers, FP8)
+    layers = [each for each in found if each.name in forms and each.is_matrix]
     layers = [each for each in layers if measured.peaks.get(each.activation) != 0]  # No sample reaches the others.
     on_cpu, cpu_watch = (samples.first(_ROW_SAMPLES), Watch([], {})) if on_gpu else (samples, watch)
     rows = _allocate(layers, measured, len(on_cpu))
@@ -117,15 +117,18 @@ def tune(
         multiplier = smoothed.multipliers.get(tensor)
         if is_multiplied:
             step = algorithms.choose_scale(multiplied[tensor], Algorithm())
-            return _tune_layer(graph, layer, multiplier, sampled, [step], one_scale)
+            return _tune_layer(graph, layer, multiplier, sampled, [step], one_scale, INT8)
         if multiplier:
             sampled -= 0 if multiplier.offsets is None else _by_column(layer, multiplier.offsets)
             sampled /= _by_column(layer, multiplier.factors)
-        return _tune_layer(graph, layer, None, sampled, steps[tensor], one_scale)
+        if forms[layer.name] is FP8:
+            return _tune_layer(graph, layer, None, sampled, [], one_scale and layer.is_product, FP8)
+        return _tune_layer(graph, layer, None, sampled, steps[tensor], one_scale, INT8)
 
     layers.sort(key=lambda layer: -layer.depth * layer.outputs)
-    tasks = [(each, True) for each in layers if each.activation in multiplied]
-    tasks += [(each, False) for each in layers if each.activation in gains or each.activation not in multiplied]
+    smoothed_layers = {each.name for each in layers if each.activation in multiplied and each.name in quantized}
+    tasks = [(each, True) for each in layers if each.name in smoothed_layers]
+    tasks += [(each, False) for each in layers if each.activation in gains or each.name not in smoothed_layers]
     with threadpool_limits(1):  # Sums must not depend on the number of threads.
         results = list(zip(tasks, parallel.ordered_map(tune_layer, tasks, workers, "Rounding weights"), strict=True))
     plain, smooth = ({layer.name: each for (layer, form), each in results if form == kind} for kind in (False, True))
@@ -212,13 +215,15 @@ def _tune_layer(
     rows: np.ndarray,
     input_steps: list[float],
     one_scale: bool,
+    form: NumberFormat,
 ) -> Rounded:
     weight = weights.multiplied(graph, layer, multiplier)
-    scales = weights.channel_scales(layer, weight, INT8)
+    scales = weights.channel_scales(layer, weight, form)
     scales = np.asarray(scales.max()) if one_scale and weights.suits_one_scale(scales) else scales
     steps = layer.as_matrix(weight / layer.along_outputs(scales))
     correction = BiasCorrection.begin(graph, layer, rows, input_steps)
-    codes = gptq.compensated_codes(steps, rows, layer.taps)
+    codes = gptq.compensated_codes(steps, rows, layer.taps, form)
+    values = codes if form.is_integer else weights.from_stored(codes, form).astype(np.float32)
     offsets = None if multiplier is None or multiplier.offsets is None else _by_column(layer, multiplier.offsets)
-    bias, shifts = correction.shifts(steps, codes, scales, offsets) if correction else (None, [])
+    bias, shifts = correction.shifts(steps, values, scales, offsets) if correction else (None, [])
     return Rounded(Tuned(layer.from_matrix(codes), scales, bias, multiplier is not None), input_steps, shifts)

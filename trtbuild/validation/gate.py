@@ -10,7 +10,7 @@ from trtbuild.records.roles import PLAIN
 from trtbuild.records.verdict import OutputFigures, Verdict
 from trtbuild.support.errors import listed
 from trtbuild.validation.comparison import Comparison, Group, OutputComparison, decibels
-from trtbuild.validation.measure import CEILING_DB, Loss, Measure
+from trtbuild.validation.measure import AT_LIMIT_DB, CEILING_DB, Loss, Measure
 
 # A group of channels may be this much noisier than a whole output: rare classes' scores are exponentials of logits.
 GROUP_ALLOWANCE_DB = 6.0
@@ -67,6 +67,11 @@ def verdict_on(comparison: Comparison, min_sqnr: float) -> Verdict:
             f"Only {comparison.samples} samples were checked: too few to tell a small loss from none. Give more data."
         )
     for role in comparison.roles:
+        if role.is_4_bit:
+            notes.append(
+                f"{listed(role.outputs, 3)}: 4-bit weights may have 4 times the usual KL divergence. "
+                f"For the usual limits, with more layers in 8 bits, set validation.min_sqnr={AT_LIMIT_DB + 6:g}."
+            )
         if role.kind not in PLAIN and role.outputs[0] in plain:
             notes.append(
                 f"{listed(role.outputs, 3)}: judged as values, because the float model finds too little in these "

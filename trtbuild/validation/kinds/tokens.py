@@ -12,6 +12,7 @@ from trtbuild.validation.measure import Loss, Measure, beyond_doubt
 
 MOST_DIVERGENCE = 0.025  # In nats. Perplexity rises by about this share.
 MOST_CHANGED = 0.15
+NOISE_OF_4_BITS = 2  # No rounding to 4 bits keeps to those limits, so such a build may have this many times the noise.
 _LEAST_VOCABULARY = 100
 _TABLE_PADDING = 256  # A vocabulary is often rounded up on one side only.
 _SHOWN = 24
@@ -64,10 +65,11 @@ class Tokens(Measure):
 
     def losses(self) -> list[Loss]:
         count, divergence, changed = np.sum(self.tallies, axis=0)
-        disagreement = beyond_doubt(changed, count)
+        disagreement, room = beyond_doubt(changed, count), NOISE_OF_4_BITS if self.role.is_4_bit else 1
+        most = MOST_DIVERGENCE * room**2
         return [
-            Loss("has a KL divergence of {} from the float model's", divergence / count, MOST_DIVERGENCE, True, ".3g"),
-            Loss("has another next token than the float model in {} of places", disagreement, MOST_CHANGED),
+            Loss("has a KL divergence of {} from the float model's", divergence / count, most, True, ".3g"),
+            Loss("has another next token than the float model in {} of places", disagreement, MOST_CHANGED * room),
         ]
 
     def figures(self) -> dict[str, float]:
