@@ -12,9 +12,10 @@ from trtbuild.cache import store
 from trtbuild.data import arrays, shapes, text
 from trtbuild.data.records import ARRAY_SUFFIXES, FILE, Cell, Columns, Record, Source, StoredArray
 from trtbuild.recipe.schema import Recipe
-from trtbuild.records.interface import Interface, Port
+from trtbuild.records.interface import Feed, Interface, Port
 from trtbuild.support import files
 from trtbuild.support.errors import InputError, listed, nearest, raise_all
+from trtbuild.support.packing import dtype_named
 
 _IMAGE_COLUMNS = (FILE, "image", "path", "filename", "file_name", "image_path", "filepath", "file_path")
 
@@ -115,6 +116,9 @@ class Feeder:
         digests = [_digest(cell, dtype, record) for cell, dtype in distinct.items()]
         return digests[0] if len(digests) == 1 else files.sha256_of(digest.encode() for digest in digests)
 
+    def first_call(self, record: Record) -> Feed:
+        return self.feed(record)
+
     def feed(self, record: Record) -> dict[str, np.ndarray]:
         """One sample, with a batch axis of 1; or a whole call, as it was stored."""
         feed: dict[str, np.ndarray] = {}
@@ -193,7 +197,7 @@ class Feeder:
         try:
             given = np.asarray(value)
             with np.errstate(all="ignore"):
-                array = np.asarray(given, _dtype(port), order="C")
+                array = np.asarray(given, dtype_named(port.dtype), order="C")
         except (ValueError, TypeError, OverflowError):
             raise InputError(f"{where}: the value for {port.name!r} is not a regular array of numbers.") from None
         if array.dtype.kind in "iub" and not np.array_equal(array, given):
@@ -219,12 +223,6 @@ def fixed_batch(ports: list[Port]) -> int:
     """The batch size that the model was exported with, or 1 where it takes any."""
     first = (ports[0].shape or [1])[0] if ports else 1
     return first if isinstance(first, int) else 1
-
-
-def _dtype(port: Port) -> np.dtype:
-    if port.dtype == "bfloat16":
-        raise InputError(f"The input {port.name!r} is bfloat16, which NumPy lacks. Export it as float32 or float16.")
-    return np.dtype(port.dtype)
 
 
 def _digest(cell: Path | StoredArray | str, dtype: str | None, record: Record) -> str:

@@ -4,6 +4,7 @@ import heapq
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,8 @@ import xxhash
 from trtbuild.data import arrays, likeness, listings, text
 from trtbuild.data.feeding import Feeder, fixed_batch
 from trtbuild.data.records import ARRAY_SUFFIXES, IMAGE_SUFFIXES, Record, Source
+from trtbuild.data.sequences import SequenceFeeder, Steps, feeder_for
+from trtbuild.data.state import Loop
 from trtbuild.recipe.schema import Recipe
 from trtbuild.records.interface import Feed, Interface
 from trtbuild.support import files, parallel
@@ -30,14 +33,23 @@ _KEPT_FEED_BYTES = 192 << 20
 Cached = Callable[[Any, Callable[[], list[int]]], list[int]]  # Given what a result depends on, and how to compute it.
 
 
+def _no_steps() -> Steps:
+    raise AssertionError("Only a sequence has steps.")
+
+
 @dataclass(frozen=True)
 class Sample:
-    """One call of the model. Where the model has a fixed batch, it holds that many records."""
+    """One call of the model. Where the model has a fixed batch, it holds that many records.
+
+    For a model with state it is a sequence, which loads as its first call, or one call of such a sequence.
+    """
 
     name: str
     digest: str
     records: list[Record]
     load: Callable[[], Feed]
+    steps: Callable[[], Steps] = _no_steps
+    place: "tuple[Sample, int] | None" = None  # Its sequence, and its step there.
 
     @property
     def where(self) -> str:
@@ -49,6 +61,7 @@ class SampleSet:
     samples: list[Sample] = field(default_factory=list)
     feeder: Feeder | None = None
     preparation: Any = None  # With a sample's digest, this decides its feed.
+    sequences: "SampleSet | None" = None  # Those that the samples are calls of.
 
     @property
     def key(self) -> Any:
@@ -62,9 +75,22 @@ class SampleSet:
     def first(self, count: int) -> "SampleSet":
         return SampleSet(self.samples[:count], self.feeder, self.preparation)
 
+    @property
+    def loop(self) -> Loop | None:
+        return self.feeder.loop if isinstance(self.feeder, SequenceFeeder) else None
+
+    def first_whole(self, count: int) -> "SampleSet":
+        """As `first`, but it counts sequences, where there are any."""
+        if not self.sequences:
+            return self.first(count)
+        kept = {each.digest for each in self.sequences.samples[:count]}
+        calls = [each for each in self.samples if each.place and each.place[0].digest in kept]
+        return replace(self, samples=calls, sequences=self.sequences.first(count))
+
     def after(self, first: "SampleSet") -> "SampleSet":
         """Without the samples that it begins with, unless those are most of it."""
-        return replace(self, samples=self.samples[len(first) :]) if 2 * len(first) <= len(self) else self
+        skipped = len(first) if 2 * first.count <= self.count else 0
+        return SampleSet(self.samples[skipped:], self.feeder, self.preparation)
 
     def __len__(self) -> int:
         return len(self.samples)
@@ -105,7 +131,7 @@ def open_source(location: str, key: str, recipe: Recipe, code: UserCode, workers
 class _Pool:
     def __init__(self, source: Source, recipe: Recipe, interface: Interface, workers: int, verbatim: bool) -> None:
         self.source, self.workers = source, workers
-        self.feeder = Feeder(recipe, interface, source, verbatim)
+        self.feeder = feeder_for(recipe, interface, source, verbatim)
         self.handles = source.index(self.feeder.columns)
         self.room = _KEPT_FEED_BYTES
         self._taken: dict[str, Sample] = {}
@@ -129,7 +155,7 @@ class _Pool:
         def load() -> Feed:
             if kept:
                 return kept[0]
-            feed = self.feeder.feed(record)
+            feed = self.feeder.first_call(record)
             if self.feeder.digest(record) != digest:
                 raise files.changed_meanwhile(record.where)
             if is_costly and self.room > 0:  # A build reads a sample up to four times.
@@ -137,6 +163,8 @@ class _Pool:
                 kept.append(feed)
             return feed
 
+        if isinstance(self.feeder, SequenceFeeder):
+            return Sample(name, digest, [record], load, partial(self.feeder.steps, record, False))
         return Sample(name, digest, [record], load)
 
     def as_set(self, samples: list[Sample]) -> SampleSet:
@@ -156,10 +184,16 @@ class _Twins:
     def _sketch(self, sample: Sample) -> likeness.Sketch | None:
         if sample.digest not in self._sketches:
             try:
-                self._sketches[sample.digest] = likeness.Sketch.of(sample.load())
+                self._sketches[sample.digest] = likeness.Sketch.of(self._whole(sample))
             except InputError:  # `check` lists all such samples, and a build stops at the first.
                 return None
         return self._sketches[sample.digest]
+
+    def _whole(self, sample: Sample) -> Feed:
+        if not isinstance(self.feeder, SequenceFeeder):
+            return sample.load()
+        steps = list(sample.steps())  # Recordings often begin alike, with silence.
+        return {name: np.concatenate([step[name].ravel() for step in steps]) for name in steps[0]}
 
     def among(self, samples: Sequence[Sample]) -> list[int]:
         """For each, the index of the first that is its twin."""
@@ -276,7 +310,11 @@ def choose(
 def _batched(samples: list[Sample], feeder: Feeder) -> list[Sample]:
     """Fill the batch of a model that was exported with a fixed one. The last call repeats the first samples."""
     size = fixed_batch(feeder.ports)
-    if size == 1 or all(port.fits(samples[0].load()[port.name].shape) for port in feeder.ports):
+    if (
+        size == 1
+        or isinstance(feeder, SequenceFeeder)
+        or all(port.fits(samples[0].load()[port.name].shape) for port in feeder.ports)
+    ):
         return samples
 
     def call(group: Sequence[Sample]) -> Sample:

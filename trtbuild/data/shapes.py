@@ -5,6 +5,7 @@ from collections import defaultdict
 from dataclasses import replace
 from typing import TypeVar
 
+from trtbuild.data.state import state_faults
 from trtbuild.recipe.schema import Profile, Recipe
 from trtbuild.records.interface import Interface, Port
 from trtbuild.support.errors import InputError, nearest
@@ -15,7 +16,8 @@ _NO_NAME = re.compile(r"\W*\d*|none|null|unk|unknown|dynamic", re.IGNORECASE)
 
 def input_faults(recipe: Recipe, interface: Interface) -> list[str]:
     ports = {port.name: port for port in interface.inputs}
-    unknown = (name for name in recipe.inputs if name not in ports)
+    keys = set(map(recipe.input_key, ports))
+    unknown = (name for name in recipe.inputs if name not in keys)
     faults = [f"inputs.{name}: the model has no such input.{nearest(name, ports)}" for name in unknown]
     for name, port in ports.items():
         entry = recipe.input(name)
@@ -40,7 +42,7 @@ def input_faults(recipe: Recipe, interface: Interface) -> list[str]:
     counts = {name: len(entry.shape) for name, entry in recipe.inputs.items() if len(entry.shape) > 1}
     if len(set(counts.values())) > 1:
         faults.append(f"Inputs have different numbers of shape profiles: {counts}. Give each as many, or one for all.")
-    return faults
+    return faults + list(dict.fromkeys(state_faults(recipe, interface)))
 
 
 def ambiguous_axes(recipe: Recipe, interface: Interface) -> list[str]:
@@ -77,6 +79,13 @@ def best_shapes(recipe: Recipe, interface: Interface) -> dict[str, list[int | No
     """Of the inputs whose rank is known. Without a recipe's shape, a dynamic batch is 1."""
     best = {port.name: best_shape(recipe, port) for port in interface.inputs if port.shape is not None}
     return {name: [size or (None if axis else 1) for axis, size in enumerate(shape)] for name, shape in best.items()}
+
+
+def fixed_sizes(recipe: Recipe, inputs: list[Port]) -> dict[str, list[int | None]]:
+    """For each input that has a shape in the recipe: the sizes that are the same at both ends of every profile."""
+    ends = {port.name: [s for each in recipe.input(port.name).shape for s in (each.min, each.max)] for port in inputs}
+    sizes = {name: list(map(set, zip(*shapes, strict=False))) for name, shapes in ends.items() if shapes}
+    return {name: [min(each) if len(each) == 1 else None for each in axes] for name, axes in sizes.items()}
 
 
 def image_frame(recipe: Recipe, port: Port) -> tuple[tuple[int, int], bool]:

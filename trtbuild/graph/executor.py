@@ -8,10 +8,11 @@ from typing import Any
 
 import numpy as np
 import onnxruntime as ort
-from onnx import NodeProto, ValueInfoProto, helper
+from onnx import NodeProto, TensorProto, ValueInfoProto, helper
 
-from trtbuild.graph import protos
-from trtbuild.graph.model import Graph, is_custom, reads
+from trtbuild.graph import floats, protos
+from trtbuild.graph.model import Graph, attribute, is_custom, reads
+from trtbuild.graph.names import Namer
 from trtbuild.graph.plugins.custom_ops import Reference
 from trtbuild.records.interface import Feed
 from trtbuild.support import files
@@ -49,8 +50,29 @@ def _explained(doing: str) -> Iterator[None]:
         ) from error
 
 
+def _with_float_ends(graph: Graph) -> Graph:
+    """ONNX Runtime takes and gives no BF16 arrays. In a graph that it can run, only a Cast makes such a tensor."""
+    narrow = [each for each in graph.inputs if each.type.tensor_type.elem_type == TensorProto.BFLOAT16]
+    casts = (node for node in graph.nodes if node.op_type == "Cast" and attribute(node, "to") == TensorProto.BFLOAT16)
+    made = [node.output[0] for node in casts if node.output[0] in graph.output_names]
+    if not (narrow or made):
+        return graph
+    namer = Namer.of(graph)
+    wide = {name: namer(f"{name}/wide") for name in (*(each.name for each in narrow), *made)}
+    entering = [floats.cast(wide[e.name], e.name, TensorProto.BFLOAT16, wide[e.name]) for e in narrow]
+    nodes = [*entering, *graph.nodes, *(floats.cast(name, wide[name], floats.FLOAT) for name in made)]
+    inputs, outputs = (
+        [helper.make_tensor_value_info(wide[e.name], floats.FLOAT, None) if e.name in wide else e for e in side]
+        for side in (graph.inputs, graph.outputs)
+    )
+    return graph.with_(nodes=nodes, inputs=inputs, outputs=outputs)
+
+
 class Session:
-    """One graph without plugins. A run uses one thread, so its result does not depend on how many there are."""
+    """One graph without plugins. A run uses one thread, so its result does not depend on how many there are.
+
+    BF16 outputs come as the same values in FP32.
+    """
 
     def __init__(self, graph: Graph) -> None:
         _share_one_arena()
@@ -61,7 +83,8 @@ class Session:
         options.add_session_config_entry("session.use_env_allocators", "1")
         # Integer kernels round and saturate in their own ways.
         options.add_session_config_entry("session.disable_quant_qdq", "1")
-        model, large = protos.with_small_weights(graph.with_(hints=[], metadata={}))
+        ends = _with_float_ends(graph)
+        model, large = protos.with_small_weights(ends.with_(hints=[], metadata={}))
         model.graph.initializer.extend(protos.external_tensor(name, large[name], "weights") for name in large)
         arrays = [ort.OrtValue.ortvalue_from_numpy(np.ascontiguousarray(weight)) for weight in large.values()]
         if large:
@@ -71,12 +94,13 @@ class Session:
                 model.SerializeToString(), options, ["CPUExecutionProvider"], disabled_optimizers=_UNSOUND
             )
         files.release_mapped()  # The session has its own copy.
-        self._inputs = [each.name for each in graph.inputs]
-        self._outputs = graph.output_names
+        self._inputs = dict(zip((e.name for e in graph.inputs), (e.name for e in ends.inputs), strict=True))
+        self._outputs = dict(zip(graph.output_names, ends.output_names, strict=True))
 
     def __call__(self, values: Mapping[str, Any]) -> Values:
+        feed = {own: values[n] if own == n else np.asarray(values[n], np.float32) for n, own in self._inputs.items()}
         with _explained("run the model"):
-            results = self._session.run(self._outputs, {name: values[name] for name in self._inputs})
+            results = self._session.run(list(self._outputs.values()), feed)
         return dict(zip(self._outputs, results, strict=True))
 
 

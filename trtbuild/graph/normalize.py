@@ -17,7 +17,7 @@ from trtbuild.graph import floats, names, protos, rules
 from trtbuild.graph.executor import Executor
 from trtbuild.graph.model import DQ, Graph, Q, Weight, is_custom, reads, subgraphs
 from trtbuild.graph.obstacles import RANDOM_OPS
-from trtbuild.graph.passes import attention_op, einsum
+from trtbuild.graph.passes import attention_op, branches, einsum
 from trtbuild.graph.plugins import custom_ops
 from trtbuild.recipe.schema import Plugin
 from trtbuild.support.errors import InputError
@@ -41,8 +41,14 @@ def _flushed(weight: Weight) -> Weight:
     return weight * (np.abs(weight) >= _VANISHED) if ((some > 0) & (some < _VANISHED)).any() else weight
 
 
-def normal_form(source: Graph, opset: int, rewrites: bool = True) -> Graph:
-    """`source` is what `runnable` returns. `rewrites` narrows float64, and writes out Einsum and Attention."""
+def normal_form(
+    source: Graph, opset: int, rewrites: bool = True, sizes: Mapping[str, list[int | None]] | None = None
+) -> Graph:
+    """`source` is what `runnable` returns. `rewrites` narrows float64, and writes out Einsum and Attention.
+
+    With `sizes`, which are those that inputs always have, an If that always takes one branch gives way to it.
+    """
+    source = source if sizes is None else branches.settled(source, sizes, _folded)
     rules.refuse_integer_ops(source)
     source = floats.lifted(source, elems=[onnx.TensorProto.DOUBLE]) if rewrites else source
     graph = _folded(source if source.opsets[""] >= opset else _raised(source, opset))

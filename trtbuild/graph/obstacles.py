@@ -7,7 +7,7 @@ from trtbuild.graph.network import Network
 from trtbuild.support.errors import listed
 
 RANDOM_OPS = ("Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike")
-FOLDED = "The input {!r} decides a shape, so its constant is folded into the graph, and the engine does not take it."
+FOLDED = "The input {!r} decides a shape or a branch, so its constant is folded in, and the engine does not take it."
 _NOT_IN_RTX = ("NonMaxSuppression", "NonZero")
 _LAYER_OPS = (*WEIGHTED_OPS, "GRU", "LSTM", "RNN")
 

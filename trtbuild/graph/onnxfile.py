@@ -13,7 +13,7 @@ from onnx import AttributeProto, ModelProto, NodeProto, TensorProto, ValueInfoPr
 
 from trtbuild.graph import annotations, floats, names, protos
 from trtbuild.graph.model import DQ, Graph, Weight, all_nodes, is_custom, subgraphs
-from trtbuild.graph.passes.inputs import deciding_shapes
+from trtbuild.graph.passes.inputs import deciding_branches, deciding_shapes
 from trtbuild.records.interface import Interface, Port
 from trtbuild.support import files
 from trtbuild.support.errors import InputError
@@ -48,6 +48,7 @@ class ModelFile:
             carries_qdq=any(node.op_type == DQ for node in nodes),
             custom_domains={node.op_type: node.domain for node in nodes if is_custom(node)},
             deciding_shapes=deciding_shapes(self.graph),
+            deciding_branches=deciding_branches(self.graph),
             uses_float64=floats.has_any(self.graph, [TensorProto.DOUBLE]),
         )
 

@@ -5,7 +5,18 @@ from dataclasses import replace
 from trtbuild.calibration.results import Needs
 from trtbuild.data import shapes
 from trtbuild.data.samples import Data, SampleSet
-from trtbuild.pipeline import calibration, data, engine, gate, onnx_file, planning, reporting, typed, verification
+from trtbuild.pipeline import (
+    calibration,
+    data,
+    engine,
+    gate,
+    onnx_file,
+    planning,
+    reporting,
+    sequences,
+    typed,
+    verification,
+)
 from trtbuild.pipeline.bundles import Candidate, DataStages
 from trtbuild.pipeline.calibration import Calibration
 from trtbuild.pipeline.constraints import Constraints, needs_of
@@ -37,6 +48,9 @@ class Chain:
         self.tensorrt = engine.TensorRt(context, recipe, self.source, self.libraries, timings)
 
     def on(self, chosen: Data, devices: Devices) -> DataStages:
+        chosen = sequences.unrolled(chosen, self.model, self.cpu)
+        if self.source.interface.states:
+            devices = replace(devices, failure="the model has state")
         recipe, interface, validation = self.recipe, self.source.interface, devices.place(chosen.validation)
         tried = data.for_search(chosen.calibration, interface, is_narrow := recipe.precision.is_default_in_blocks)
         search = devices.place(tried if recipe.searches else SampleSet())
@@ -48,6 +62,7 @@ class Chain:
         return DataStages(chosen, devices, Testbed(search, reference, roles), judged, inputs)
 
     def samples_check(self, chosen: Data) -> Stage[bool]:
+        chosen = sequences.unrolled(chosen, self.model, self.cpu)
         sets, profiles = [chosen.calibration, chosen.validation], shapes.profiles(self.recipe, self.source.interface)
         checks_scale = self.recipe.validation.enabled and self.recipe.validation.check_data
         return self.stage("data", data.check_samples, self.model, self.cpu, sets, profiles, checks_scale)

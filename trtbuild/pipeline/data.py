@@ -19,6 +19,7 @@ from trtbuild.records.interface import Interface
 SAMPLES_FOR_STATISTICS = 16
 _LEAST_FOR_STATISTICS = 4  # The statistics of fewer would give those samples away.
 _SEARCH_SAMPLES = 32
+_CALLS = 100  # What a sequence is taken to have.
 _FEW_VALUES, _ENOUGH_VALUES = 4096, 10_000_000  # Of outputs. Tiny ones need more samples, and large ones fewer.
 Profiles = list[dict[str, Profile]]
 
@@ -36,10 +37,11 @@ def choose(source: Source, recipe: Recipe) -> Data:
 def for_search(calibration: SampleSet, interface: Interface, are_set_aside: bool) -> SampleSet:
     """The samples on which recovery tries its plans. 4-bit rounding overfits, so it leaves these out."""
     sizes = [np.prod([dim if isinstance(dim, int) else 64 for dim in (p.shape or [])[1:]]) for p in interface.outputs]
+    sizes = [_CALLS * size for size in sizes] if calibration.sequences else sizes
     values = max(int(sum(sizes)), 1)
     count = 3 * _SEARCH_SAMPLES if values * _SEARCH_SAMPLES < _FEW_VALUES else _SEARCH_SAMPLES
-    count = min(count, max(len(calibration) // 8, 2)) if are_set_aside else count
-    return calibration.first(min(count, max(_ENOUGH_VALUES // values, _SEARCH_SAMPLES // 2)))
+    count = min(count, max(calibration.count // 8, 2)) if are_set_aside else count
+    return calibration.first_whole(min(count, max(_ENOUGH_VALUES // values, _SEARCH_SAMPLES // 2)))
 
 
 def check_samples(model: Model, cpu: Cpu, sets: list[SampleSet], profiles: Profiles, checks_scale: bool) -> bool:
@@ -47,7 +49,7 @@ def check_samples(model: Model, cpu: Cpu, sets: list[SampleSet], profiles: Profi
     from trtbuild.validation import axes, input_scale
 
     for each in filter(None, sets):
-        axes.require_fit(model.network, each, profiles)
+        axes.require_fit(model.network, model.source.interface.inputs, each, profiles)
         if checks_scale:
             input_scale.check_scale(model.network, each, cpu.references)
     return True

@@ -1,6 +1,6 @@
 """The stages that judge a typed graph: the gate's verdict, and the layers that cost the most."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from trtbuild.pipeline.planning import Planned
 from trtbuild.pipeline.reference import Testbed
@@ -33,6 +33,10 @@ def judge(gate: Gate, typed: Typed) -> Verdict:
 
     simulator, scorer, graph = gate.testbed.simulator(), gate.scorer, typed.graph()
     comparison, has_selections, scores = Comparison(simulator.roles), bool(simulator.network.chosen), []
+    if simulator.samples.sequences:
+        return verdict_on(
+            replace(simulator.compare(graph, "Checking accuracy"), samples=simulator.samples.count), gate.min_sqnr
+        )
     for index, (truth, got, feed) in enumerate(simulator.outputs(graph, "Checking accuracy")):
         comparison.add(truth, got, batch_of(feed), feed)
         scores += scorer.reduced(got, index) if scorer.metric and not has_selections else []

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from trtbuild.data import shapes
+from trtbuild.data import shapes, state
 from trtbuild.pipeline.onnx_file import OnnxFile
 from trtbuild.pipeline.stage import Stage
 from trtbuild.recipe.schema import Image, Plugin, Recipe
@@ -25,23 +25,34 @@ class Source:
 
     @cached_property
     def key(self) -> Any:
-        inputs = [self._in_graph, self.folded, self._ambiguous_axes]
+        inputs = [self._in_graph, self.folded, self._ambiguous_axes, self.fixed_sizes]
         return [self.digests, self.plugin_settings("version", "namespace", "outputs"), inputs, self.file.verbatim]
 
     @cached_property
     def interface(self) -> Interface:
         """The engine's."""
         ports = [port for port in self.own_interface.value.inputs if port.name not in self.folded]
-        return shapes.with_pixel_ports(self._recipe, replace(self.own_interface.value, inputs=ports))
+        states = state.states_of(self._recipe, ports)
+        return shapes.with_pixel_ports(self._recipe, replace(self.own_interface.value, inputs=ports, states=states))
+
+    @property
+    def loop(self) -> state.Loop:
+        return state.Loop.of(self._recipe, self.interface)
+
+    @cached_property
+    def fixed_sizes(self) -> dict[str, list[int | None]] | None:
+        """For a model with state, whose Ifs are settled where they can be. Older locks pin the Ifs of other models."""
+        return shapes.fixed_sizes(self._recipe, self.own_interface.value.inputs) if self._recipe.has_state else None
 
     @cached_property
     def folded(self) -> dict[str, Any]:
-        """The constant inputs that decide shapes, which no engine can take."""
-        if self.file.verbatim or not self._recipe.target.engine:
+        """The constant inputs that decide shapes, which no engine can take, or the branches of a model with state."""
+        if self.file.verbatim:
             return {}
-        own = self.own_interface.value
+        own, recipe = self.own_interface.value, self._recipe
+        deciding = own.deciding_shapes * recipe.target.engine + own.deciding_branches * recipe.has_state
         rigid = [port.name for port in own.inputs if not port.is_dynamic or len(port.shape or []) == 1]
-        values = {name: self._recipe.input(name).constant for name in own.deciding_shapes if name in rigid}
+        values = {name: self._recipe.input(name).constant for name in deciding if name in rigid}
         return {name: value for name, value in values.items() if value is not None}
 
     @cached_property
@@ -102,7 +113,9 @@ def prepare(source: Source, opset: int) -> StoredGraph:
     from trtbuild.graph import normalize, protos
 
     with progress.task("Preparing the graph"):
-        graph = normalize.normal_form(source.runnable(), opset, rewrites=not source.file.verbatim)
+        graph = normalize.normal_form(
+            source.runnable(), opset, rewrites=not source.file.verbatim, sizes=source.fixed_sizes
+        )
         graph = source.with_pixels(graph, folds=True)
         model = np.frombuffer(protos.without_weights(graph).SerializeToString(deterministic=True), np.uint8)
         return StoredGraph(model, {name: np.asarray(weight) for name, weight in graph.weights.items()})

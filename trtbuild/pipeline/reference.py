@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
@@ -22,6 +22,7 @@ from trtbuild.validation import cross_check
 if TYPE_CHECKING:
     from trtbuild.validation.simulator import Simulator
 
+T = TypeVar("T")
 _EVIDENCE_SAMPLES, _EVIDENCE_VALUES = 32, 20_000_000
 
 
@@ -49,14 +50,43 @@ class FloatOutputs:
             cross_check.require_alike(truths, truths, got)
         return lambda sample: _sound(run(sample.load()), sample)
 
+    @cached_property
+    def _stored_sequences(self) -> PerSample[list[Feed]]:
+        kind: Any = list[dict[str, np.ndarray]]
+        return PerSample(self.model.source, "reference", kind, [self.key, "sequences"], self._prepare_sequences)
+
+    def _prepare_sequences(self) -> Callable[[Sample], list[Feed]]:
+        run, loop = self.validation.cpu.runner(self.model.unprepared()), self.model.source.loop
+
+        def outputs(sequence: Sample) -> list[Feed]:
+            return [loop.judged(_sound(each, sequence)) for _, each in loop.through(sequence.steps(), run)]
+
+        return outputs
+
     def of(self, samples: SampleSet) -> Callable[[Sample], Feed]:
-        stored, validation, wanted = self._stored, self.validation.samples, samples
-        if validation.preparation == samples.preparation:  # Together, for one load of the model.
-            both = {each.digest: each for each in (*validation.samples, *samples.samples)}
-            wanted = dataclasses.replace(samples, samples=list(both.values()))
-        with stored.context.timed("reference", lambda: stored.has_computed):
-            stored.ensure(wanted, "Running the float model")
-        return partial(stored.get, samples)
+        if not samples.sequences:
+            return _ensured(self._stored, samples, self.validation.samples)
+        whole = self.of_sequences(samples.sequences)
+
+        def of_call(call: Sample) -> Feed:
+            assert call.place is not None
+            return whole(call.place[0])[call.place[1]]
+
+        return of_call
+
+    def of_sequences(self, sequences: SampleSet) -> Callable[[Sample], list[Feed]]:
+        """For each call, on the float model's own state."""
+        return _ensured(self._stored_sequences, sequences, self.validation.samples.sequences or SampleSet())
+
+
+def _ensured(stored: PerSample[T], samples: SampleSet, validation: SampleSet) -> Callable[[Sample], T]:
+    wanted = samples
+    if validation.preparation == samples.preparation:  # Together, for one load of the model.
+        both = {each.digest: each for each in (*validation.samples, *samples.samples)}
+        wanted = dataclasses.replace(samples, samples=list(both.values()))
+    with stored.context.timed("reference", lambda: stored.has_computed):
+        stored.ensure(wanted, "Running the float model")
+    return partial(stored.get, samples)
 
 
 def _sound(outputs: Feed, sample: Sample) -> Feed:
@@ -107,4 +137,5 @@ class Testbed:
 
         samples, cpu, gpu = self.workload.samples, self.workload.cpu, self.workload.gpu
         network, truth, on_gpu = self.reference.model.network, self.reference.of(samples), gpu.runner if gpu else None
-        return Simulator(network, cpu.references, samples, truth, cpu.workers, on_gpu, self.roles.value)
+        truths = self.reference.of_sequences(samples.sequences) if samples.sequences else None
+        return Simulator(network, cpu.references, samples, truth, cpu.workers, on_gpu, self.roles.value, truths)

@@ -38,6 +38,10 @@ def _from_name(value: Any) -> Any:
     return {"name": value} if isinstance(value, str) else value
 
 
+def _starred(glob: str) -> re.Pattern[str]:
+    return re.compile("(.*)".join(map(re.escape, glob.split("*"))))
+
+
 ImageFact = Literal["height", "width", "scale", "scale_y", "scale_x", "original_height", "original_width"]
 
 # Keys whose values are paths, relative to the file that holds them. `*` stands for any name.
@@ -124,11 +128,13 @@ class Input(Section):
     constant: Any = about("One sample's value, the same for every sample.", None)
     from_image: list[ImageFact] | None = about("Feed these facts of each image's resize, as for `im_info`.", None)
     tokens: Literal["ids", "mask", "types"] | None = about("Feed this output of `tokenizer`.", None)
+    state_of: str | None = about("The output that feeds this input in the next call. Each `*` is the name's.", None)
     column: str | None = about("The table column or array key that feeds this input. Default: its name.", None)
 
     @model_validator(mode="after")
     def _one_source(self) -> Self:
-        given = [key for key in ("image", "constant", "from_image", "tokens") if getattr(self, key) is not None]
+        keys = ("image", "constant", "from_image", "tokens", "state_of")
+        given = [key for key in keys if getattr(self, key) is not None]
         if len(given) > 1:
             raise ValueError(f"{' and '.join(given)} each feed this input: keep one")
         return self
@@ -302,7 +308,9 @@ class Recipe(Section):
     name: str = about("Default: the file's stem.", pattern=r"^[^/\\]*[^/\\.][^/\\]*$")
     seed: int = about("Chooses the calibration samples.", 0, ge=0)
     model: Model = about("The source model.")
-    inputs: dict[str, Input] = section("By the model's input names. Static inputs fed from arrays need no entry.", dict)
+    inputs: dict[str, Input] = section(
+        "By the model's input names, in which `*` is any text. Static inputs fed from arrays need no entry.", dict
+    )
     outputs: dict[str, Output] = section(
         "By the model's output names. Needed only where a kind is inferred wrongly.", dict
     )
@@ -331,7 +339,22 @@ class Recipe(Section):
         return self
 
     def input(self, name: str) -> Input:
-        return self.inputs.get(name) or Input()
+        entry = self.inputs.get(key := self.input_key(name)) or Input()
+        if entry.state_of and key != name and (match := _starred(key).fullmatch(name)):
+            parts = iter(match.groups())
+            return entry.model_copy(update={"state_of": re.sub(r"\*", lambda _: next(parts, "*"), entry.state_of)})
+        if name == "token_type_ids" and not entry.shape:
+            return entry.model_copy(update={"shape": self.input("input_ids").shape})
+        return entry
+
+    def input_key(self, name: str) -> str:
+        """The key of `inputs` for an input: its name, or else the first glob that matches."""
+        globs = (key for key in self.inputs if "*" in key and _starred(key).fullmatch(name))
+        return name if name in self.inputs else next(globs, name)
+
+    @property
+    def has_state(self) -> bool:
+        return any(each.state_of for each in self.inputs.values())
 
     @property
     def searches(self) -> bool:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from trtbuild.records.interface import Feed, Port
+from trtbuild.support.packing import dtype_named
 
 _MOST_CHANNELS = 1024
 # Along each long axis, values also drift in this many steps: a network would average plain noise away.
@@ -23,6 +24,7 @@ class InputStatistics:
 
     @classmethod
     def of(cls, arrays: Sequence[np.ndarray], is_constant: bool) -> "InputStatistics":
+        arrays = [each.astype(np.float32) if each.dtype.name == "bfloat16" else each for each in arrays]
         first, filled = arrays[0], [each for each in arrays if each.size]
         if is_constant:
             return cls(constant=first.astype(float).ravel().tolist())
@@ -47,7 +49,7 @@ class InputStatistics:
     def draw(self, shape: tuple[int, ...], dtype: np.dtype, random: "np.random.Generator") -> np.ndarray:
         if self.constant is not None:
             return np.resize(self.constant, shape).astype(dtype)
-        if dtype.kind != "f":
+        if dtype.kind in "iub":
             whole = random.integers(int(self.low), int(self.high), shape, endpoint=True)
             is_mask = self.high == 1 and shape
             return np.asarray(np.sort(whole)[..., ::-1] if is_mask else whole, dtype, order="C")
@@ -80,8 +82,8 @@ def made_up_feeds(
 
     def one(port: Port) -> np.ndarray:
         least, best, _ = profile.get(port.name) or [[int(dim) for dim in port.shape or []]] * 3
-        dtype = np.dtype(port.dtype)
-        usual = InputStatistics() if dtype.kind == "f" else InputStatistics(0, 1)
+        dtype = dtype_named(port.dtype)
+        usual = InputStatistics(0, 1) if dtype.kind in "iub" else InputStatistics()
         return known.get(port.name, usual).draw((*least[:1], *best[1:]), dtype, random)
 
     return [{port.name: one(port) for port in ports} for _ in range(count)]

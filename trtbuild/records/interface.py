@@ -10,6 +10,11 @@ Feed = Mapping[str, np.ndarray]
 Dim = int | str  # A size, or the name of a dynamic axis ("" where it has none).
 
 
+def batch_of(feed: Feed) -> int:
+    first = next(iter(feed.values()))
+    return len(first) if first.ndim > 1 else 1
+
+
 @dataclass(frozen=True)
 class Port:
     name: str
@@ -55,4 +60,5 @@ class Interface:
     custom_domains: dict[str, str] = field(default_factory=dict)  # By op type.
     deciding_shapes: list[str] = field(default_factory=list)  # Inputs on whose values a shape depends.
     uses_float64: bool = False
+    deciding_branches: list[str] = field(default_factory=list)  # Inputs on whose values an If depends.
     states: list[State] = field(default_factory=list)  # A recipe names them.

@@ -8,7 +8,7 @@ from trtbuild.formats import FORMATS, NumberFormat
 from trtbuild.records import ledger, migrations, seal
 from trtbuild.records.diagnosis import Diagnosis
 from trtbuild.records.input_statistics import InputStatistics
-from trtbuild.records.interface import Port
+from trtbuild.records.interface import Port, State
 from trtbuild.records.roles import Role
 from trtbuild.records.verdict import Verdict
 from trtbuild.support import files, packing
@@ -129,6 +129,7 @@ class Manifest:
     notes: list[str] = field(default_factory=list)
     failure: str | None = None
     input_statistics: dict[str, InputStatistics] = field(default_factory=dict)  # For `verify` to make up inputs from.
+    states: list[State] = field(default_factory=list)
 
     @property
     def fingerprint(self) -> str:

@@ -19,7 +19,7 @@ from trtbuild.graph.simulate import simulated
 from trtbuild.quantize import regions, weights
 from trtbuild.quantize.plan import Plan
 from trtbuild.quantize.writer import before_passes
-from trtbuild.records.diagnosis import Diagnosis, PartError
+from trtbuild.records.diagnosis import WORST, Diagnosis, PartError
 from trtbuild.records.interface import Feed
 from trtbuild.support import parallel, progress
 from trtbuild.validation.comparison import Comparison, decibels
@@ -59,13 +59,18 @@ class Sensitivity:
         truths = list(parallel.ordered_map(executor.run, feeds, simulator.workers))
         states: list[tuple[Values, Values]] = [(dict(feed), dict(feed)) for feed in feeds]  # In float, and as planned.
 
+        loop = simulator.samples.loop  # An error in a state shows in later calls. One in a cache shows in this one too.
+        carried = [name for name in loop.unjudged if name in exact.output_names] if loop and not loop.grows else []
+
         def step(index: int, part: Part, twin: Callable[[Values], Values], sample: int) -> np.ndarray:
             clean, running = states[sample]
             made, alone, so_far = part.run(clean), twin({**feeds[sample], **clean}), twin({**feeds[sample], **running})
             states[sample] = advanced(clean, made, part), advanced(running, so_far, part)
             if (key := (sample, *alone, _digest(alone))) not in self._costs:
                 outputs = executor.run(advanced(clean, alone, part), start=index + 1)
-                self._costs[key] = cost_of(truths[sample], outputs, feeds[sample])
+                self._costs[key] = cost_of(truths[sample], outputs, feeds[sample]) + sum(
+                    _relative_noise(truths[sample], outputs, name) for name in carried
+                )
             return np.array([self._costs[key], *_energies(made, alone), _energies(made, so_far)[1]])
 
         parts = []
@@ -80,6 +85,11 @@ class Sensitivity:
                 parts.append(PartError([node.name for node in part.nodes], cost, *ratios))
                 advance()
         return Diagnosis(parts, len(feeds))
+
+
+def _relative_noise(truth: Values, got: Values, name: str) -> float:
+    signal, noise = _energies({name: truth[name].astype(np.float32)}, {name: got[name].astype(np.float32)})
+    return min(noise / max(signal, 1e-30), WORST) if np.isfinite(noise) else WORST
 
 
 def _digest(values: Values) -> bytes:

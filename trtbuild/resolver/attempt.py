@@ -102,6 +102,7 @@ def manifest_of(attempt: Attempt, chain: Chain) -> Manifest:
         validation=attempt.candidate.verdict.value,
         inputs=interface.inputs,
         outputs=interface.outputs,
+        states=interface.states,
         engine_verified=bool(verified and verified.verdict.passed),
         engine_validation=verified.verdict if verified else None,
         engine_note=engine_note,

@@ -82,12 +82,12 @@ def unpack(buffer: Any, kind: Any) -> Any:
         if _ARRAY not in mapping:
             return mapping
         name, shape, start, size = mapping[_ARRAY]
-        return np.frombuffer(view[base + start : base + start + size], _dtype(name)).reshape(shape)
+        return np.frombuffer(view[base + start : base + start + size], dtype_named(name)).reshape(shape)
 
     return from_plain(json.loads(bytes(view[8:base]), object_hook=revive), kind)
 
 
-def _dtype(name: str) -> np.dtype:
+def dtype_named(name: str) -> np.dtype:
     if name in np.sctypeDict:
         return np.dtype(name)
     import ml_dtypes

@@ -35,7 +35,9 @@ def time_first(network: Network, ports: Sequence[Port]) -> set[str]:
     return by_name | {name for name, _ in shaped if name in reached}
 
 
-def require_fit(network: Network, samples: SampleSet, profiles: Sequence[Mapping[str, Profile]]) -> None:
+def require_fit(
+    network: Network, inputs: Sequence[Port], samples: SampleSet, profiles: Sequence[Mapping[str, Profile]]
+) -> None:
     assert samples.feeder is not None
     feeder, record = samples.feeder, samples.samples[0].records[0]
     timed = time_first(network, feeder.ports)
@@ -48,7 +50,7 @@ def require_fit(network: Network, samples: SampleSet, profiles: Sequence[Mapping
             )
     if not profiles:
         return
-    ports = [port for port in feeder.ports if port.name in profiles[0]]
+    ports = [port for port in inputs if port.name in profiles[0]]
     is_resized = all(feeder.recipe.input(port.name).image for port in ports) and feeder.source.folder
     outside = [
         (sample, faults[0])

@@ -5,12 +5,13 @@ best, however close that answer is to the mean.
 """
 
 import math
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from trtbuild.records.interface import Feed
+from trtbuild.records.interface import batch_of as batch_of
 from trtbuild.records.roles import PLAIN, Role
 from trtbuild.validation import kinds
 from trtbuild.validation.kinds.classes import ClassScores
@@ -215,6 +216,7 @@ class Comparison:
     roles: Sequence[Role] = ()
     outputs: dict[str, OutputComparison] = field(default_factory=dict)
     samples: int = 0
+    late: "Comparison | None" = None  # Of the last calls of long sequences alone, where drift has had its time.
     _measures: dict[int, Measure] = field(default_factory=dict)  # By the place of their role.
 
     def add(
@@ -222,6 +224,7 @@ class Comparison:
     ) -> None:
         """Of the `unordered` outputs only their measure sees anything."""
         self.samples += batch
+        got = {name: each.astype(np.float32) if each.dtype.name == "bfloat16" else each for name, each in got.items()}
         for name in (name for name in got if name not in unordered):
             if name not in self.outputs:
                 self.outputs[name] = OutputComparison(self.kind_of(name))
@@ -244,8 +247,3 @@ class Comparison:
         """The outputs that none of `measures` judges."""
         measured = {name for each in self.measures for name in each.role.outputs}
         return {name: output for name, output in self.outputs.items() if name not in measured}
-
-
-def batch_of(feed: Mapping[str, np.ndarray]) -> int:
-    first = next(iter(feed.values()))
-    return len(first) if first.ndim > 1 else 1

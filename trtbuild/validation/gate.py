@@ -41,12 +41,25 @@ def quality(comparison: Comparison, leading_offset: float) -> float:
     if not all(output.is_sound for output in comparison.outputs.values()):
         return -math.inf
     figures = [math.inf, *(loss.quality for measure in comparison.measures for loss in measure.losses())]
+    figures += [figure for figure, _ in _drifts(comparison, 0)]
     for output in comparison.plain.values():
         if not output.is_float:
             figures.append(Loss("", 1 - output.equal / output.values, 1 - LEAST_EQUAL).quality)
         groups = [group.sqnr + allowance(group) for group in output.groups()]
         figures += [_leading_sqnr(output) - leading_offset] if output.classes.are_recognised else groups
     return min(figures)
+
+
+def _drifts(comparison: Comparison, min_sqnr: float) -> Iterator[tuple[float, str]]:
+    """Figures for the last calls of sequences, each with its fault. The signal is that of all calls."""
+    if (late := comparison.late) is None:
+        return
+    for measure in late.measures:
+        yield from ((loss.quality, f"{measure.name} {loss.fault(min_sqnr)}") for loss in measure.losses())
+    for name, output in comparison.plain.items():
+        if name in late.outputs and (own := next(late.outputs[name].groups(), None)):
+            sqnr = decibels(next(output.groups()).signal, own.noise)
+            yield sqnr, f"{name} is {sqnr:.1f} dB from the float model's, and needs {min_sqnr:g} (validation.min_sqnr)"
 
 
 def _leading_sqnr(output: OutputComparison) -> float:
@@ -61,6 +74,8 @@ def verdict_on(comparison: Comparison, min_sqnr: float) -> Verdict:
         by_name |= {each.name: each for each in _of_measure(measure, by_name)}
         which = f"{listed(measure.role.outputs, 3)} ({measure.role.kind})"
         faults += [f"{which} {loss.fault(min_sqnr)}" for loss in measure.losses() if loss.quality < min_sqnr]
+    drifts = (fault for figure, fault in _drifts(comparison, min_sqnr) if figure < min_sqnr)
+    faults += [f"on its own state, in the last quarter of each sequence, {fault}" for fault in drifts]
     figures, notes = sorted(by_name.values(), key=lambda each: each.name not in plain and not each.measures), []
     if comparison.samples < FEW_SAMPLES:
         notes.append(

@@ -17,6 +17,8 @@ from trtbuild.support import parallel
 from trtbuild.validation import cross_check
 from trtbuild.validation.comparison import Comparison, batch_of
 
+_LONG_SEQUENCE = 16  # Calls.
+
 
 @dataclass(frozen=True)
 class Simulator:
@@ -27,6 +29,7 @@ class Simulator:
     workers: int
     on_gpu: Callable[[Graph], Callable[[Feed], Feed]] | None = None  # Runs a whole graph there.
     roles: Sequence[Role] = ()
+    truths: Callable[[Sample], list[Feed]] | None = None  # For each call of one of the samples' sequences.
 
     def guided_feed(self, sample: Sample, truth: Feed) -> Feed:
         return {**sample.load(), **{name: truth[name] for name in self.network.chosen}}
@@ -40,7 +43,7 @@ class Simulator:
         def run(sample: Sample, execute: Callable[[Feed], Feed] = on_cpu) -> tuple[Feed, Feed, Feed]:
             truth = self.truth(sample)
             feed = self.guided_feed(sample, truth) if guided else sample.load()
-            return truth, execute(feed), feed
+            return truth, self._judged(execute(feed)), feed
 
         if self.on_gpu is None or not guided:
             return parallel.ordered_map(run, self.samples.samples, self.workers, label)
@@ -50,10 +53,37 @@ class Simulator:
         cross_check.require_alike(truths, seen, [got for _, got, _ in checked])
         return chain(checked, parallel.ordered_map(on_gpu, self.samples.samples[len(first) :], self.workers, label))
 
+    def _judged(self, outputs: Feed) -> Feed:
+        return loop.judged(outputs) if (loop := self.samples.loop) else outputs
+
     def compare(self, typed: Graph, label: str) -> Comparison:
+        if self.samples.sequences:
+            return self._on_own_state(typed, label)
         comparison = Comparison(self.roles)
         for truth, got, feed in self.outputs(typed, label):
             comparison.add(truth, got, batch_of(feed), feed)
+        return comparison
+
+    def _on_own_state(self, typed: Graph, label: str) -> Comparison:
+        loop, sequences, truths_of = self.samples.loop, self.samples.sequences, self.truths
+        assert loop and sequences and truths_of
+        execute = Executor(self.network.guided(simulated(typed)), self.references).run
+
+        def run(sequence: Sample) -> list[tuple[Feed, Feed, Feed]]:
+            truths, chosen = truths_of(sequence), self.network.chosen
+            steps = [
+                {**step, **{n: truth[n] for n in chosen}} for step, truth in zip(sequence.steps(), truths, strict=True)
+            ]
+            got = (loop.judged(outputs) for _, outputs in loop.through(steps, execute))
+            return list(zip(truths, got, steps, strict=True))
+
+        comparison, late = Comparison(self.roles), Comparison(self.roles)
+        for calls in parallel.ordered_map(run, sequences.samples, self.workers, label):
+            for step, (truth, got, feed) in enumerate(calls):
+                comparison.add(truth, got, batch_of(feed), feed)
+                if len(calls) >= _LONG_SEQUENCE and 4 * step >= 3 * len(calls):
+                    late.add(truth, got, batch_of(feed), feed)
+        comparison.late = late
         return comparison
 
     def signals(self) -> Comparison:
@@ -61,5 +91,5 @@ class Simulator:
         comparison = Comparison(self.roles)
         for sample in self.samples.samples[:32]:
             truth, feed = self.truth(sample), sample.load()
-            comparison.add(truth, {name: truth[name] for name in self.network.judged}, batch_of(feed), feed)
+            comparison.add(truth, {n: truth[n] for n in self.network.judged if n in truth}, batch_of(feed), feed)
         return comparison

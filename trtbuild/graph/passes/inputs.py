@@ -19,9 +19,17 @@ _SHAPE_OPERANDS = {
 
 def deciding_shapes(graph: Graph) -> list[str]:
     """The inputs on whose values some shape depends."""
+    return _deciding(graph, _SHAPE_OPERANDS)
+
+
+def deciding_branches(graph: Graph) -> list[str]:
+    return _deciding(graph, {"If": (0,)})
+
+
+def _deciding(graph: Graph, operands: Mapping[str, tuple[int, ...]]) -> list[str]:
     nodes = list(all_nodes(graph.nodes))
     producer = {name: node for node in nodes for name in node.output}
-    waiting = [n for node in nodes for i, n in enumerate(node.input) if i in _SHAPE_OPERANDS.get(node.op_type, ())]
+    waiting = [n for node in nodes for i, n in enumerate(node.input) if i in operands.get(node.op_type, ())]
     reached = set[str]()
     while waiting:
         if (name := waiting.pop()) not in reached:
