@@ -96,6 +96,11 @@ def _sound(outputs: Feed, sample: Sample) -> Feed:
                 f"The float model itself gives NaN in {name!r} for {sample.where}, so there is nothing to compare "
                 "with. Check that sample and the preprocessing."
             )
+        if values.dtype == np.float16 and np.isposinf(values).any():
+            raise InputError(
+                f"The output {name!r} overflows FP16 for {sample.where}, even in the float model. "
+                "Remove `io: fp16` from model.edits, or export the model with FP32 outputs."
+            )
     return outputs
 
 

@@ -18,6 +18,7 @@ from trtbuild.graph.layers import Layer, find_layers
 from trtbuild.graph.model import DQ, TENSORRT_DOMAIN, Derived, Graph, Q, Weight, converted, edited, is_custom
 from trtbuild.graph.names import Namer
 from trtbuild.graph.passes import siblings, unsigned
+from trtbuild.graph.plugins import standard_nms
 from trtbuild.quantize import weights
 from trtbuild.quantize.block_writer import BlockWriter
 from trtbuild.quantize.plan import BiasShift, Choice, Plan
@@ -28,6 +29,7 @@ def typed_graph(prepared: Graph, plan: Plan) -> Graph:
     graph = siblings.merged(unsigned.shifted(before_passes(prepared, plan)), plan.siblings)
     for name in plan.passes:
         graph = passes.module(name).rewrite(graph)
+    graph = standard_nms.written_out(graph)
     if faults := rules.qdq_faults(graph):
         raise AssertionError(f"The typed graph breaks TensorRT's rules: {faults}")
     return graph

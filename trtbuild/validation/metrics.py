@@ -11,10 +11,10 @@ import numpy as np
 from trtbuild.data.labels import IGNORED
 from trtbuild.data.planes import channel_axis, planes
 from trtbuild.graph.plugins import nms
+from trtbuild.graph.yolox import cells_of, from_grid
 from trtbuild.recipe.schema import Output, Recipe
 from trtbuild.records.verdict import MetricFigures
 from trtbuild.support.errors import InputError, nearest
-from trtbuild.validation.kinds.boxes import from_grid, grid_cells
 from trtbuild.validation.kinds.detections import score_columns
 from trtbuild.validation.kinds.mask import class_axis
 from trtbuild.validation.kinds.picture import peak_of
@@ -63,6 +63,8 @@ def metric_for(recipe: Recipe, outputs: list[str], frame: tuple[int, int] | None
         return Metric(name, lambda got, text: _surprise(got[output], text), _perplexity, limit=3.0, unit="%")
     if name == "spearman":
         return Metric(name, lambda got, label: (_one_number(got[output]), label), _spearman)
+    if name == "map" and any(edit.nms for edit in recipe.model.edits):
+        return Metric(name, lambda got, boxes: (_listed(got, outputs[:4]), boxes), mean_ap, lambda _: 0.5, True)
     if name == "map":
         decoder = settings.decoder or recipe.outputs.get(output, Output()).decoder
         if decoder is None or frame is None:
@@ -228,13 +230,19 @@ def detections(head: np.ndarray, decoder: str, frame: tuple[int, int]) -> np.nda
         raw = raw[:, : 4 + max(count, 1 if decoder == "yolov8" else 2)]
     boxes, scores = raw[:, :4], raw[:, 4:] if decoder == "yolov8" else raw[:, 4:5] * raw[:, 5:]
     if decoder == "yolox":
-        if (cells := grid_cells((3, frame[1], frame[0]), len(raw))) is None:
+        if (cells := cells_of(frame[1], frame[0], len(raw))) is None:
             raise InputError(f"validation.decoder: no YOLOX head has {len(raw)} rows for an input of {list(frame)}.")
         boxes = from_grid(boxes, cells)
     best, classes = scores.max(axis=1), scores.argmax(axis=1)
     order = np.argsort(-best, kind="stable")[: np.count_nonzero(best > 0.01)]
     found = np.column_stack([nms.corners(boxes[order]), best[order], classes[order]])
     return found[nms.suppress(found[:, :4], found[:, 5], 0.65, 300)]
+
+
+def _listed(got: Outputs, names: list[str]) -> np.ndarray:
+    """The same rows, from the outputs of the NMS edit."""
+    (count,), *columns = (got[name][0] for name in names)
+    return np.column_stack(columns).astype(np.float32)[:count]
 
 
 def mean_ap(images: Sequence[tuple[np.ndarray, np.ndarray]]) -> float:

@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache
 
 import numpy as np
 
 from trtbuild.data.planes import channel_axis
 from trtbuild.graph.plugins import nms
+from trtbuild.graph.yolox import cells_of, from_grid
 from trtbuild.records.interface import Feed
 from trtbuild.records.roles import Head
 from trtbuild.validation.measure import Loss, Measure, beyond_doubt
@@ -36,20 +36,10 @@ def table_of(values: np.ndarray, axis: int, width: int) -> np.ndarray:
     return moved.reshape(pictures, values.size // pictures // width, width).astype(np.float32, copy=False)
 
 
-@cache
 def grid_cells(picture: tuple[int, ...], anchors: int) -> np.ndarray | None:
-    """YOLOX's (x, y, stride) of each anchor, for an input of that shape. None if there are not that many."""
+    """YOLOX's, for an input of that shape."""
     height, width = picture[-3:-1] if channel_axis(picture) == -1 else picture[-2:]
-    for strides in ((8, 16, 32), (8, 16, 32, 64)):
-        cells = [(x, y, each) for each in strides for y in range(height // each) for x in range(width // each)]
-        if len(cells) == anchors:
-            return np.array(cells, np.float32, order="F")
-    return None
-
-
-def from_grid(boxes: np.ndarray, cells: np.ndarray) -> np.ndarray:
-    """Centres and sizes."""
-    return np.hstack([boxes[:, :2] + cells[:, :2], np.exp(boxes[:, 2:].clip(max=20))]) * cells[:, 2:]
+    return cells_of(height, width, anchors)
 
 
 @dataclass
