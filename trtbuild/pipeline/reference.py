@@ -1,7 +1,7 @@
 """The float model's outputs, which every build is compared with, and what each of them is for."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -20,6 +20,7 @@ from trtbuild.support.errors import InputError
 from trtbuild.validation import cross_check
 
 if TYPE_CHECKING:
+    from trtbuild.validation.engine_check import Profile, Runs
     from trtbuild.validation.simulator import Simulator
 
 T = TypeVar("T")
@@ -136,6 +137,16 @@ class Testbed:
     @property
     def key(self) -> Any:
         return [self.workload, self.reference, self.roles.value]  # Roles are the same from most sets of samples.
+
+    def on_own_state(self, runner: "Runs", profiles: Sequence["Profile"]) -> "Runs":
+        """`runner`, which for a model with state then runs whole sequences."""
+        from trtbuild.validation.own_state import OnOwnState
+
+        samples, outputs = self.workload.samples, [port.name for port in self.reference.model.source.interface.outputs]
+        if not (samples.loop and samples.sequences):
+            return runner
+        truths = self.reference.of_sequences(samples.sequences)
+        return OnOwnState(runner, samples.loop, samples.sequences, truths, profiles, outputs)
 
     def simulator(self) -> "Simulator":
         from trtbuild.validation.simulator import Simulator

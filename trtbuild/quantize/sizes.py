@@ -23,7 +23,9 @@ def shapes_at(
     ]
     inferred = {name: protos.dims(kind) for name, kind in protos.infer_types(graph.with_(inputs=declared)).items()}
     known = {name: [size or 0 for size in shape] for name, shape in inferred.items() if shape and all(shape)}
-    growths = (math.prod(known[name]) / max(math.prod(seen[name]), 1) for name in seen if name in known)
+    growths = (
+        math.prod(known[name]) / max(math.prod(seen[name]), 1) for name in seen if name in known and all(seen[name])
+    )
     growth = max(growths, default=1)
     shapes = {name: shape for name, shape in known.items() if network.is_activation(name)}
     for node in graph.nodes:
