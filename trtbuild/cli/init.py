@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from trtbuild.cli.terminal import console
-from trtbuild.data import text
+from trtbuild.data import state_pairs, text
 from trtbuild.data.records import ARRAY_SUFFIXES, is_hidden
 from trtbuild.graph import onnxfile
 from trtbuild.graph.plugins import stock
@@ -122,9 +122,17 @@ class _Writer:
             "model:",
         )
         yield from (f"  path: {self._path(request.model)}", "inputs:")
+        entries = state_pairs.entries_for(self.interface)
         for port in self.interface.inputs:
+            if any(port.name in covered for covered, _ in entries.values()):
+                continue
             yield f"  {_spelled(port.name)}:  # {' '.join(str(port).split())}"
             yield from (f"    {line}" for line in self._input(port))
+        for key, (_, entry) in entries.items():
+            yield f"  {_spelled(key)}:  # guessed from the names; a state starts as zeros of its smallest shape"
+            yield from (f"    {name}: {_spelled(value)}" for name, value in entry.items())
+            if _UNKNOWN in str(entry):
+                self._open(f"inputs.{key}.shape")
         if request.tokenizer or (
             not self.has_arrays and any(port.name in text.USUAL_INPUTS for port in self.interface.inputs)
         ):
@@ -140,7 +148,7 @@ class _Writer:
         )
         yield from (
             "precision:",
-            "  default: auto  # the fastest that passes; or int8 | fp8 | fp16 | bf16 | fp32",
+            "  default: auto  # the fastest that passes; or int8 | int4 | fp8 | fp16 | bf16 | fp32",
             "  # overrides:",
         )
         yield '  #   - {layers: "*head*", precision: fp16}'

@@ -11,7 +11,6 @@ from typing import Any
 
 import numpy as np
 
-from trtbuild.formats import INT8
 from trtbuild.graph.network import Network
 from trtbuild.quantize import weights
 from trtbuild.quantize.plan import Plan
@@ -173,9 +172,8 @@ def _with_codes_moved(plan: Plan, network: Network, sign: int) -> Plan:
     for name, each in plan.tuned.items():
         layer = layers[name]
         weight = weights.multiplied(graph, layer, plan.multipliers[layer.activation] if each.multiplied else None)
-        tuned[name] = dataclasses.replace(
-            each, codes=each.codes + np.int8(sign) * weights.nearest_codes(layer, weight, each.scales, INT8)
-        )
+        nearest = weights.stored(weights.nearest_codes(layer, weight, each.scales, plan.layers[name].format))
+        tuned[name] = dataclasses.replace(each, codes=each.codes + np.int8(sign) * nearest)
     return dataclasses.replace(plan, tuned=tuned)
 
 
