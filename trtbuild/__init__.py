@@ -12,6 +12,7 @@ from trtbuild.support.version import VERSION
 
 if TYPE_CHECKING:
     from trtbuild.deploy.load import load
+    from trtbuild.releases.diff import diff
     from trtbuild.releases.release import release
     from trtbuild.resolver.resolve import build
     from trtbuild.resolver.result import BuildResult
@@ -19,11 +20,12 @@ if TYPE_CHECKING:
 
 __version__ = VERSION
 __all__ = ["AccuracyError", "DriftError", "EngineError", "InputError", "TrtbuildError"]
-__all__ += ["BuildResult", "build", "load", "release", "sweep"]
+__all__ += ["BuildResult", "build", "diff", "load", "release", "sweep"]
 
 _HOMES = {
     "BuildResult": "resolver.result",
     "build": "resolver.resolve",
+    "diff": "releases.diff",
     "load": "deploy.load",
     "release": "releases.release",
     "sweep": "sweeps.sweep",

@@ -58,6 +58,17 @@ def parser() -> argparse.ArgumentParser:
     explain.add_argument("--all", action="store_true", help="list every node, not only layers and exceptions")
     release = verb("release", "build, and write a lock file beside the recipe", "recipe", overrides=True)
     release.add_argument("--locked", action="store_true", help="rebuild from the lock; needs no calibration data")
+    diff = verb(
+        "diff", "what changed from one build or lock to another, and whether it is worse", "a", "b", overrides=True
+    )
+    diff.add_argument("--check", action="store_true", help="exit 3 if B is worse beyond doubt")
+    form = diff.add_mutually_exclusive_group()
+    form.add_argument("--json", action="store_true", help="print all as JSON")
+    form.add_argument("--markdown", action="store_true", help="print Markdown, for a pull request")
+    diff.add_argument("--all", action="store_true", help="list every range and node, not only the first")
+    source = diff.add_mutually_exclusive_group()
+    source.add_argument("--recipe", help="take the model and the samples from this recipe (default: B's own)")
+    source.add_argument("--recorded", action="store_true", help="run nothing: compare the recorded figures")
 
     matrix = verb("matrix", "build many recipes with many settings", "matrix", overrides=True)
     matrix.add_argument("--list", action="store_true", help="print the jobs and stop")
@@ -67,6 +78,8 @@ def parser() -> argparse.ArgumentParser:
     matrix.add_argument("--shard", metavar="I/N", help="only the I-th of N parts, from 1")
     matrix.add_argument("--release", action="store_true", help="write a lock for each job")
     matrix.add_argument("--locked", action="store_true", help="rebuild each job from its lock")
+    for each in (release, matrix):
+        each.add_argument("--accept", action="store_true", help="replace a lock even with a worse build")
 
     verify = verb("verify", "check a build's digests, and on a GPU its engine's outputs and latency", "build")
     verify.add_argument("--require-engine", action="store_true", help="exit 5 if the engine cannot be checked here")

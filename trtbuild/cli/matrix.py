@@ -8,7 +8,9 @@ from trtbuild.sweeps.matrix import Matrix
 
 
 def run(arguments: Namespace) -> int:
-    whole = Matrix.read(Path(arguments.matrix), arguments.overrides, arguments.release, arguments.locked)
+    whole = Matrix.read(
+        Path(arguments.matrix), arguments.overrides, arguments.release, arguments.locked, arguments.accept
+    )
     chosen = whole.select(arguments.filter, arguments.shard)
     if not arguments.list:
         return show.jobs(chosen.run())

@@ -9,6 +9,7 @@ from trtbuild.cli.terminal import print_table
 from trtbuild.report import summary
 
 if TYPE_CHECKING:
+    from trtbuild.records.diff import Diff
     from trtbuild.resolver.result import BuildResult
     from trtbuild.sweeps.jobs import GroupResult
 
@@ -21,8 +22,24 @@ def build(result: "BuildResult", *more: tuple[str, object]) -> None:
         print("trtbuild: warning: this build is UNCHECKED: it was not compared with the source model.", file=sys.stderr)
 
 
+def diff(found: "Diff", is_whole: bool = False) -> None:
+    from trtbuild.report import diffs
+
+    print(f"A: {found.a}\nB: {found.b}\n{diffs.headline(found)}")
+    for table in diffs.tables(found, is_whole):
+        print(f"\n{table.title}")
+        print_table(table.columns, table.rows)
+    for note in found.notes:
+        print(f"Note: {note}")
+
+
 def jobs(group: "GroupResult") -> int:
     """Returns the worst exit code."""
+    for job in group.jobs:
+        if job.diff:
+            print(f"{job.name}:")
+            diff(job.diff)
+            print()
     columns: dict[str, Callable[[summary.JobResult], object]] = {
         ">of FP16's time": lambda job: job.time_ratio and f"{job.time_ratio:.2f}",
         ">gate dB": lambda job: job.quality_db,

@@ -37,6 +37,7 @@ _ROUTES = {
 class ModelFile:
     graph: Graph  # Functions inlined, constants as weights, nodes named; otherwise as the file has it.
     external_files: list[str]
+    was_annotated: bool
     own_ops: Collection[str] = ()  # Custom ops that trtbuild added, and that no recipe need declare.
 
     def interface(self) -> Interface:
@@ -64,8 +65,7 @@ def digest_without_annotations(path: Path) -> str:
 
 def read(path: Path, annotated: bool = False) -> ModelFile:
     model = _parse(path)
-    if not annotated:
-        annotations.strip(model)
+    was_annotated = annotated or annotations.strip(model)
     external = _ExternalData(path)
     weights: dict[str, Weight] = {tensor.name: external.array(tensor) for tensor in model.graph.initializer}
     if model.graph.sparse_initializer:
@@ -91,7 +91,7 @@ def read(path: Path, annotated: bool = False) -> ModelFile:
     opsets = {domain: graph.opsets.get(domain, 1) for domain in sorted({"", *domains})}
     if opsets[""] < OLDEST_OPSET:
         raise InputError(f"{path} uses opset {opsets['']}; the oldest supported is {OLDEST_OPSET}. Export it again.")
-    return ModelFile(graph.with_(opsets=opsets), sorted(external.maps))
+    return ModelFile(graph.with_(opsets=opsets), sorted(external.maps), was_annotated)
 
 
 def _with_nodes(model: ModelProto, nodes: list[NodeProto]) -> ModelProto:

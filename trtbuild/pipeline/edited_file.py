@@ -165,6 +165,10 @@ class EditedFile(OnnxFile):
         return self._last.key
 
     @property
+    def unedited(self) -> OnnxFile:
+        return self._original.file
+
+    @property
     def records(self) -> list[EditRecord]:
         return self._last.value.records
 

@@ -27,6 +27,7 @@ class OnnxFile:
     def __init__(self, context: Context, settings: Model, verbatim: bool, exports: dict[str, Files]) -> None:
         self.context, self.settings, self.verbatim, self.exports = context, settings, verbatim, exports
         self.parsed: ModelFile | None = None  # Left by `interface_of`, so that a cold build parses once.
+        self.may_be_annotated = True  # Until it has been parsed.
 
     @cached_property
     def path(self) -> Path | None:
@@ -66,6 +67,10 @@ class OnnxFile:
         return self.digest
 
     @property
+    def unedited(self) -> "OnnxFile":
+        return self
+
+    @property
     def added_ops(self) -> list[str]:
         """The custom ops that edits added."""
         return []
@@ -99,7 +104,9 @@ class OnnxFile:
         from trtbuild.graph import onnxfile
 
         with self.on_disk() as path:
-            return onnxfile.read(path, annotated=self.verbatim)
+            parsed = onnxfile.read(path, annotated=self.verbatim)
+        self.may_be_annotated = parsed.was_annotated
+        return parsed
 
 
 def contents_of(folder: Path) -> Files:
@@ -121,5 +128,7 @@ def interface_of(file: OnnxFile) -> Interface:
 def digest_without_annotations(file: OnnxFile) -> str:
     from trtbuild.graph import onnxfile
 
+    if not file.may_be_annotated:
+        return file.digest
     with file.on_disk() as path:
         return onnxfile.digest_without_annotations(path)

@@ -10,6 +10,7 @@ from trtbuild.records.diagnosis import Diagnosis
 from trtbuild.records.edits import EditRecord
 from trtbuild.records.input_statistics import InputStatistics
 from trtbuild.records.interface import Port, State
+from trtbuild.records.provenance import Provenance
 from trtbuild.records.roles import Role
 from trtbuild.records.verdict import Verdict
 from trtbuild.support import files, packing
@@ -133,6 +134,7 @@ class Manifest:
     plugins: list[PluginRecord] = field(default_factory=list)
     unordered_outputs: list[str] = field(default_factory=list)
     edits: list[EditRecord] = field(default_factory=list)
+    provenance: Provenance | None = None
     roles: list[Role] = field(default_factory=list)  # For `verify` to judge kept samples by.
     min_sqnr: float = 0.0
     calibration_device: str | None = None

@@ -10,15 +10,14 @@ from pydantic import ValidationError
 
 from trtbuild.data.samples import Data, SampleSet
 from trtbuild.pipeline.data import choose
-from trtbuild.pipeline.onnx_file import digest_without_annotations
 from trtbuild.recipe import paths, privacy
 from trtbuild.recipe.schema import LOCAL_KEYS, Recipe
 from trtbuild.recipe.wording import Keys, put, value_at
 from trtbuild.releases import lockfile
 from trtbuild.releases.lockfile import Lock, Withheld
-from trtbuild.resolver import preflight
+from trtbuild.resolver import provenance
 from trtbuild.resolver.resolve import Resolver
-from trtbuild.support import files, usercode
+from trtbuild.support import files
 from trtbuild.support.errors import InputError, NoSamples, listed
 from trtbuild.support.usercode import CALLABLE
 
@@ -70,60 +69,19 @@ def _recipe_differences(recipe: Recipe, lock: Lock) -> Iterator[str]:
         yield f"the lock's recipe does not fit this one at {'.'.join(map(str, fault['loc']))}: {fault['msg']}"
 
 
-def _code(resolver: Resolver) -> dict[str, Path]:
-    """The files of plugins and of the user's code, as far as they are here."""
-    recipe, code, found = resolver.recipe, resolver.context.code, dict[str, Path]()
-    for op, library in resolver.chain.libraries.files.items():
-        found |= {f"plugin {op} library {name}": path for name, path in library.items()}
-    makers = {n: path for key, name in recipe.model.callables.items() for n, path in code.files(name, key).items()}
-    found |= {f"code {name}": path for name, path in (preflight.reference_files(resolver.chain) | makers).items()}
-    for name in (recipe.calibration.data, recipe.validation.data, recipe.validation.metric):
-        if name and CALLABLE.fullmatch(name) and code.exists(name):
-            found |= {f"data code {module}": path for module, path in code.files(name, name).items()}
-    return found
-
-
-def _model_digests(resolver: Resolver) -> dict[str, str]:
-    source = resolver.chain.source
-    if source.file.verbatim:
-        return source.digests
-    return source.digests | {"model": resolver.context.stage("model", digest_without_annotations, source.file).value}
-
-
-def digests(resolver: Resolver, data: Data, downloads: bool = True) -> dict[str, str]:
-    """Of all that a build reads but its samples, as far as it is here."""
-    recipe, of_model = resolver.recipe, _model_digests(resolver)
-    found = {"model" if name == "model" else f"model data {name}": digest for name, digest in of_model.items()}
-    found |= {name: usercode.digest_of_source(path) for name, path in _code(resolver).items()}
-    for key, location in (
-        ("table", recipe.calibration.table),
-        ("tokenizer", recipe.tokenizer and recipe.tokenizer.path),
-    ):
-        if location and (Path(location).is_file() or (downloads and location.startswith(files.HUB))):
-            found[key] = files.sha256_of(
-                line.encode() for line in files.read_text(files.local_file(location, key)).split()
-            )
-    labels = resolver.stages(data, "cpu").gate.scorer.label_digest
-    return found | ({"labels": labels} if labels else {})
-
-
 def _digest_differences(resolver: Resolver, data: Data, lock: Lock) -> Iterator[str]:
-    now, was = digests(resolver, data, downloads=bool(data.validation)), dict(lock.digests)
-    for name, path in _code(resolver).items():
+    chain, was = resolver.chain, dict(lock.digests)
+    now = provenance.digests(chain, resolver.stages(data, "cpu"), downloads=bool(data.validation))
+    for name, path in provenance.code_files(chain).items():
         if lock.verbatim and path.suffix == ".py":  # Its digest is of the line ends that the file had then.
             content = path.read_bytes()
             spellings = (content, content.replace(b"\r\n", b"\n").replace(b"\n", b"\r\n"))
             if was.get(name) in [files.sha256_of([each]) for each in spellings]:
                 was[name] = now[name]
     # What only calibration reads may be absent. A helper that only one side has may be installed on the other.
-    libraries = [f"plugin {op} library {next(iter(each))}" for op, each in resolver.chain.libraries.files.items()]
+    libraries = [f"plugin {op} library {next(iter(each))}" for op, each in chain.libraries.files.items()]
     names = [name for name in was | now if name.startswith("model") or name in libraries or name in was.keys() & now]
     return lockfile.differences({name: was.get(name) for name in names}, {name: now.get(name) for name in names}, "")
-
-
-def sample_digests(data: Data) -> dict[str, list[str]]:
-    sets = {"calibration": data.calibration, "validation": data.validation}
-    return {role: sorted(sample.digest for sample in each.samples) for role, each in sets.items()}
 
 
 def _samples_here(resolver: Resolver, calibration: bool, validation: bool) -> Data | None:
@@ -163,7 +121,7 @@ def differences(resolver: Resolver, lock: Lock) -> tuple[list[str], Data]:
     """Every difference from the lock, and the samples that are here."""
     found, data = list(_recipe_differences(resolver.recipe, lock)), Data()
     try:
-        if not found and _model_digests(resolver)["model"] == lock.digests.get("model"):
+        if not found and provenance.model_digests(resolver.chain)["model"] == lock.digests.get("model"):
             data = _data_here(resolver)
             found += _set_differences("validation", data.validation, lock)
             found += _set_differences("calibration", data.calibration, lock)

@@ -14,6 +14,7 @@ from trtbuild.recipe.schema import Recipe
 from trtbuild.records import manifest
 from trtbuild.releases import drift, lockfile, patching
 from trtbuild.releases.lockfile import Lock
+from trtbuild.resolver import provenance
 from trtbuild.resolver.attempt import Attempt, manifest_of
 from trtbuild.resolver.resolve import Resolver
 from trtbuild.resolver.result import BuildResult
@@ -40,7 +41,7 @@ def rebuild(recipe: Recipe, file: Path, path: Path) -> Rebuilt:
         differences, f"The build has drifted from {path}", "Undo the change, or release again without --locked."
     )
     resolver.check(needs_data=False)
-    attempt = _attempt(resolver, data, lock, path)
+    attempt = released(resolver, data, lock, path)
     notes = [f"Rebuilt from {path.name}: the graph is the released one byte for byte, and the accuracy is the lock's."]
     if recipe.target.engine:
         built, tools, was = _engine(resolver, attempt, lock), resolver.chain.tensorrt.toolchain, lock.runtime
@@ -48,10 +49,11 @@ def rebuild(recipe: Recipe, file: Path, path: Path) -> Rebuilt:
             builders = f"{tools.name} {tools.version} built it, and {was.name} {was.version} the released one"
             notes.append(f"The engine is new: {builders}.")
         attempt = resolver.publisher.unless_failed(_verified(resolver, attempt, built))
-    return Rebuilt(resolver, data, resolver.publisher.publish(attempt, notes))
+    made_from = replace(lock.provenance, versions=provenance.versions())
+    return Rebuilt(resolver, data, resolver.publisher.publish(attempt, notes, made_from))
 
 
-def _attempt(resolver: Resolver, data: Data, lock: Lock, path: Path) -> Attempt:
+def released(resolver: Resolver, data: Data, lock: Lock, path: Path) -> Attempt:
     """With the lock's plan and verdict. Raises unless that gives the released graph."""
     chain, stages = resolver.chain, resolver.stages(data, "cpu")
     stages = replace(stages, inputs=Known(lock.input_statistics)) if lock.input_statistics else stages
@@ -76,12 +78,12 @@ def _attempt(resolver: Resolver, data: Data, lock: Lock, path: Path) -> Attempt:
 
 def _engine(resolver: Resolver, attempt: Attempt, lock: Lock) -> Built:
     built, tools = resolver.chain.engine(attempt.candidate.typed).value, resolver.chain.tensorrt.toolchain
-    engine, released = built.files[manifest.ENGINE], lock.outputs.get(manifest.ENGINE)
+    engine, pinned = built.files[manifest.ENGINE], lock.outputs.get(manifest.ENGINE)
     is_alike = (tools.name, tools.version, tools.gpus) == astuple(lock.runtime)
-    if not (is_alike and lock.engine_patch) or engine.sha256 == released:
+    if not (is_alike and lock.engine_patch) or engine.sha256 == pinned:
         return built
     patched = File.of(patching.apply(lock.engine_patch, engine.joined()))
-    return Built({manifest.ENGINE: patched}) if patched.sha256 == released else built
+    return Built({manifest.ENGINE: patched}) if patched.sha256 == pinned else built
 
 
 def _verified(resolver: Resolver, attempt: Attempt, built: Built) -> Attempt:

@@ -1,5 +1,6 @@
 """The lock: a text file that pins a build, with its large arrays in one compressed file beside it."""
 
+import codecs
 import dataclasses
 import glob
 import io
@@ -16,7 +17,8 @@ from trtbuild.quantize import weights
 from trtbuild.quantize.plan import Plan
 from trtbuild.records import migrations, seal
 from trtbuild.records.input_statistics import InputStatistics
-from trtbuild.records.manifest import Runtime
+from trtbuild.records.manifest import Runtime, Speed
+from trtbuild.records.provenance import Provenance, Samples
 from trtbuild.records.verdict import Verdict
 from trtbuild.runtime import exchange
 from trtbuild.support import files, packing, yamlfile
@@ -58,10 +60,21 @@ class Lock:
     verbatim: bool = False
     timing_cache: bytes = b""  # Full TensorRT's.
     engine_patch: bytes = b""  # For TensorRT-RTX: see `patching`.
+    sizes: dict[str, int] = field(default_factory=dict)  # Of the outputs, in bytes.
+    speed: Speed | None = None  # As estimated: a measurement would not repeat.
+
+    @property
+    def provenance(self) -> Provenance:
+        return Provenance(self.digests, {role: Samples.of(each) for role, each in self.samples.items()}, self.versions)
+
+
+def is_lock(path: Path) -> bool:
+    with path.open("rb") as stream:
+        return stream.read(256).removeprefix(codecs.BOM_UTF8).lstrip().startswith(_HEADER[:15].encode())
 
 
 def require_replaceable(path: Path) -> None:
-    if path.exists() and not files.read_text(path).lstrip().startswith(_HEADER[:15]):
+    if path.exists() and not is_lock(path):
         raise InputError(f"{path} is not a trtbuild lock, and would be replaced. Move it, or rename the recipe.")
 
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from trtbuild.formats import FORMATS, INT8
+from trtbuild.records.diff import Diff
 from trtbuild.records.manifest import LEAST_GAIN, Latency, Manifest, Speed, share_of
 from trtbuild.records.verdict import OutputFigures, Verdict
 from trtbuild.support.errors import listed
@@ -141,6 +142,7 @@ class JobResult:
     quality_db: float | None = None  # The gate's own figure.
     time_ratio: float | None = None  # Over FP16's time, measured or estimated.
     less_is_better: bool = False  # Of the metric.
+    diff: Diff | None = None  # Of a release: from the job's last lock.
 
     @property
     def accuracy(self) -> float | None:

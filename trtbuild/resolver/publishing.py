@@ -7,9 +7,12 @@ from pathlib import Path
 
 from trtbuild.pipeline.chain import Chain
 from trtbuild.recipe import paths, privacy
+from trtbuild.recipe.schema import Recipe
 from trtbuild.records import currency, ledger, manifest
 from trtbuild.records.folder import OutputFolder
 from trtbuild.records.manifest import Manifest
+from trtbuild.records.provenance import Provenance
+from trtbuild.resolver import provenance
 from trtbuild.resolver.attempt import Attempt, failure_message, manifest_of
 from trtbuild.resolver.result import BuildResult
 from trtbuild.support import progress, yamlfile
@@ -23,11 +26,15 @@ _OWN_FILES = (
 )  # fmt: skip
 
 
+def folder_of(recipe: Recipe) -> Path:
+    return Path(recipe.output_dir or Path("outputs", recipe.name)).absolute()
+
+
 class Publisher:
     def __init__(self, chain: Chain, recipe_file: Path | None) -> None:
         self._chain, self._recipe, self._file = chain, chain.recipe, recipe_file
         self._context = chain.source.file.context
-        self._path = Path(self._recipe.output_dir or Path("outputs", self._recipe.name)).absolute()
+        self._path = folder_of(self._recipe)
         is_own_copy = recipe_file and recipe_file.resolve() == (self._path / manifest.RECIPE).resolve()
         self._origin = None if is_own_copy else recipe_file
 
@@ -79,9 +86,13 @@ class Publisher:
         artifacts = {name: file.sha256 for name, file in contents.items()}
         return dataclasses.replace(record, artifacts=artifacts, stages=dict(self._context.records)), contents
 
-    def publish(self, attempt: Attempt, notes: Collection[str] = ()) -> BuildResult:
+    def publish(
+        self, attempt: Attempt, notes: Collection[str] = (), made_from: Provenance | None = None
+    ) -> BuildResult:
+        """`made_from` is a lock's."""
+        made_from = made_from or provenance.of(self._chain, attempt.stages)
         record, contents = self.contents(attempt)
-        record = dataclasses.replace(record, notes=[*record.notes, *notes])
+        record = dataclasses.replace(record, notes=[*record.notes, *notes], provenance=made_from)
         libraries = [name for name in self._folder.own_names() if name.startswith("plugins/")]
         self._write({**contents, manifest.MANIFEST: File.of(record.to_json())}, [*_OWN_FILES, *libraries])
         for note in currency.withdraw_exports(self._path, record, self._context.store):

@@ -47,7 +47,7 @@ class Resolver:
         timings: bytes = b"",
         built_by: str = "",
     ) -> None:
-        fetched = fetched or Fetched()
+        self.fetched = fetched = fetched or Fetched()
         self.recipe, self.commits = fetched.pinned(recipe)
         self.context = Context(self.recipe, fetched.spills)
         self._built_by, model = built_by, OnnxFile(self.context, self.recipe.model, verbatim, fetched.exports)

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from trtbuild.records import manifest
+from trtbuild.records.diff import Diff
 from trtbuild.records.manifest import Manifest
 from trtbuild.records.verdict import Verdict
 
@@ -12,6 +13,7 @@ from trtbuild.records.verdict import Verdict
 class BuildResult:
     output_dir: Path
     manifest: Manifest
+    diff: Diff | None = None  # Of a release: from the lock that it replaced.
 
     def _artifact(self, name: str) -> Path | None:
         return self.output_dir / name if name in self.manifest.artifacts else None

@@ -20,8 +20,9 @@ from trtbuild.pipeline.fetching import Fetched
 from trtbuild.recipe.compose import Composer
 from trtbuild.recipe.schema import Recipe
 from trtbuild.records import ledger, manifest
+from trtbuild.records.diff import Diff
 from trtbuild.records.folder import OutputFolder
-from trtbuild.report import summary
+from trtbuild.report import diffs, summary
 from trtbuild.report.summary import JobResult
 from trtbuild.resolver.resolve import Resolver
 from trtbuild.resolver.result import BuildResult
@@ -48,6 +49,7 @@ class Job:
     cwd: Path
     lock: Path | None = None  # Set for a release.
     locked: bool = False
+    accept: bool = False  # A release that is worse than its lock.
 
     @property
     def output_dir(self) -> Path:
@@ -122,7 +124,7 @@ class Runner:
         if job.lock and job.locked:
             return locked.rebuild(self.recipe(job), job.recipe, job.lock)
         resolver = self._checked.pop(job.name) if job.name in self._checked else self._resolver(job)
-        result = release.write_release(resolver, job.lock) if job.lock else resolver.run()
+        result = release.write_release(resolver, job.lock, job.accept) if job.lock else resolver.run()
         return resolver, resolver.data, result
 
 
@@ -135,7 +137,7 @@ def _guarded(job: Job, attempt: Callable[[], JobResult | None]) -> JobResult | N
         with file_errors_explained():
             return attempt()
     except TrtbuildError as error:
-        return _result(job, error.exit_code, error=str(error))
+        return _result(job, error.exit_code, error=str(error), diff=getattr(error, "diff", None))
     except Exception:  # A fault of ours in one job is no reason to drop the others.
         return _result(job, 1, error=hidden(traceback.format_exc()))
 
@@ -156,6 +158,7 @@ def _figures(job: Job, result: BuildResult, judged_on: str, seconds: float) -> J
         quality_db=verdict.quality_db,
         time_ratio=round(speed.ratio, 2) if speed else _FP32_TIME if result.manifest.precision == "fp32" else 1.0,
         less_is_better=bool(verdict.metric and verdict.metric.less_is_better),
+        diff=result.diff,
     )
 
 
@@ -198,7 +201,7 @@ def publish(
 
     rows = [dataclasses.asdict(result) for result in results]
     contents = dict(
-        zip(SUMMARY_FILES, (json.dumps(rows, indent=1).encode(), _csv(rows), jobs_page(title, results)), strict=True)
+        zip(SUMMARY_FILES, (json.dumps(rows, indent=1).encode(), _csv(results), jobs_page(title, results)), strict=True)
     )
     if (folder.path / manifest.MANIFEST).is_file():  # A single build lies here too. It stays whole, but for its page.
         record = manifest.read(folder.path)
@@ -209,15 +212,16 @@ def publish(
         written.origin = ledger.origin_of(folder.path, origin)
 
 
-def _csv(rows: Sequence[Mapping[str, Any]]) -> bytes:
+def _csv(results: Sequence[JobResult]) -> bytes:
     def cell(value: Any) -> Any:
+        value = diffs.headline(value) if isinstance(value, Diff) else value
         value = " ".join(value) if isinstance(value, list) else value
         # A spreadsheet would run text that starts like a formula.
         return f"'{value}" if isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r")) else value
 
     writer = csv.writer(text := io.StringIO())
     writer.writerow(field.name for field in dataclasses.fields(JobResult))
-    writer.writerows(map(cell, row.values()) for row in rows)
+    writer.writerows(map(cell, vars(each).values()) for each in results)
     return text.getvalue().encode(errors="replace")
 
 

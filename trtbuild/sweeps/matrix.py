@@ -2,7 +2,6 @@
 
 import fnmatch
 import glob
-import html
 import itertools
 import math
 import os
@@ -20,9 +19,11 @@ from trtbuild.recipe.schema import Recipe
 from trtbuild.recipe.section import OneOrMore, Section, about, section
 from trtbuild.recipe.validate import holds_text, validated
 from trtbuild.records.folder import OutputFolder
+from trtbuild.report import diffs
 from trtbuild.report.summary import JobResult
 from trtbuild.support import files, yamlfile
 from trtbuild.support.errors import InputError, file_errors_explained, nearest
+from trtbuild.support.markdown import table, text
 from trtbuild.sweeps import jobs
 from trtbuild.sweeps.jobs import GroupResult, Job
 from trtbuild.sweeps.launchers import Launcher, is_for_hydra
@@ -54,7 +55,14 @@ class Matrix:
     is_top_chosen: bool  # Otherwise the folder is named after the matrix.
 
     @classmethod
-    def read(cls, file: Path, overrides: Sequence[str] = (), release: bool = False, locked: bool = False) -> "Matrix":
+    def read(
+        cls,
+        file: Path,
+        overrides: Sequence[str] = (),
+        release: bool = False,
+        locked: bool = False,
+        accept: bool = False,
+    ) -> "Matrix":
         file = files.local_file(str(file.absolute()), "The matrix")
         spec = validated(MatrixFile, yamlfile.read(file, is_text=_holds_text), file)
         given = {parse_override(word).key_or_group: word for word in overrides}
@@ -73,7 +81,7 @@ class Matrix:
             job_name = jobs.folder_name([label, *as_words(settings)])
             own, shared = (as_words(_located(each, file.parent)) for each in (settings, spec.overrides))
             lock = file.with_suffix(".locks") / f"{job_name}.lock" if release or locked else None
-            found[job_name] = Job(job_name, recipe, own, [*shared, *own, *words], top, Path.cwd(), lock, locked)
+            found[job_name] = Job(job_name, recipe, own, [*shared, *own, *words], top, Path.cwd(), lock, locked, accept)
         if not found:
             raise InputError(f"{file} has no jobs. List `recipes`, and check `exclude`.")
         return cls(name, top, list(found.values()), list(overrides), file, is_top_chosen)
@@ -192,13 +200,13 @@ def _junit(name: str, results: Sequence[JobResult]) -> bytes:
 
 
 def _markdown(name: str, results: Sequence[JobResult]) -> bytes:
-    def text(value: str) -> str:
-        return re.sub(r"([\\`*_\[\]|~])", r"\\\1", html.escape(" ".join(value.split()), quote=False))
+    def row(job: JobResult) -> list[str]:
+        outcome = f"**exit {job.exit_code}**: {text((job.error or '')[:300])}" if job.exit_code else "built"
+        share = "" if job.int8_share is None else f"{job.int8_share:.0%}"
+        return [text(job.name), outcome, "" if job.sqnr_db is None else str(job.sqnr_db), share]
 
+    ordered = sorted(results, key=lambda each: not each.exit_code)
     lines = [f"## {text(name)}: {sum(not each.exit_code for each in results)} of {len(results)} jobs built", ""]
-    lines += ["| job | result | SQNR (dB) | INT8 |", "|---|---|---:|---:|"]
-    for each in sorted(results, key=lambda each: not each.exit_code):
-        outcome = f"**exit {each.exit_code}**: {text((each.error or '')[:300])}" if each.exit_code else "built"
-        share = "" if each.int8_share is None else f"{each.int8_share:.0%}"
-        lines.append(f"| {text(each.name)} | {outcome} | {'' if each.sqnr_db is None else each.sqnr_db} | {share} |")
-    return "\n".join([*lines, ""]).encode(errors="replace")
+    lines += [*table(["job", "result", ">SQNR (dB)", ">INT8"], map(row, ordered)), ""]
+    lines += [diffs.as_markdown(each.diff) for each in ordered if each.diff and not each.diff.same_graph]
+    return "\n".join(lines).encode(errors="replace")

@@ -24,7 +24,10 @@ def apply(graph: Graph, wanted: list[str], bench: Bench) -> Edited:
         else _inferred(graph, name, bench)
         for name in names
     ]
-    cut, compared = ports.without_idle(rest.with_(inputs=[*added, *graph.inputs])), bench.computable(graph, graph.output_names)
+    cut, compared = (
+        ports.without_idle(rest.with_(inputs=[*added, *graph.inputs])),
+        bench.computable(graph, graph.output_names),
+    )
     cases = [Case({**each.feed, **each.expected}, {n: each.expected[n] for n in compared}) for each in runs if compared]
     starts = listed([each.name for each in cut.inputs], 4)
     return Edited(cut, f"starts at {starts}, without {len(graph.nodes) - len(cut.nodes)} nodes", cases)

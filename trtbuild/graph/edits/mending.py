@@ -116,7 +116,7 @@ class Mender:
         return True
 
     def _varied(self, name: str) -> list[np.ndarray]:
-        """The tensor in each call. Made-up inputs may leave it constant, as a mask of padding, which would hide a mix."""
+        """The tensor in each call. Made-up inputs may leave it constant, as a mask is, which would hide a mix."""
         first, *others = (each[name] for each in self.alone)
         if name in self.from_samples and all(np.array_equal(first, each) for each in others):
             for values in self.alone:
