@@ -181,7 +181,8 @@ def test_the_outputs_of_nms_are_read_up_to_their_count(project, parse):
 def test_the_parser_opens_the_plugin_libraries(project, parse):
     source = project.file("plugin.cpp", '#include <cstdio>\nstatic int said = puts("registered");\n')
     subprocess.run(["g++", "-shared", "-fPIC", source, "-o", library := project.folder / "plugin.so"], check=True)
-    on_pictures(project, classifier(classes=3), outputs={"logits": {"kind": "classes"}}, validation={"keep_samples": 1})
+    settings = {"outputs": {"logits": {"kind": "classes"}}, "validation": {"keep_samples": 1}, "target": "tensorrt"}
+    on_pictures(project, classifier(classes=3), **settings)
     export = deepstream.export(as_if_built(project, libraries={"my $plugin.so": library.read_bytes()}))
     config = written(export, project.folder / "export") / "config_classifier.txt"
     assert parse(config, {"logits": np.float32([0, 0, 99])}) == [["registered"], ["2", "1.000000", "2"]]

@@ -108,6 +108,8 @@ def _after_nms(bundle: Bundle, outputs: Feed) -> Detector | None:
 
 
 def _classes_before_nms(bundle: Bundle) -> int | None:
+    if bundle.record.nms:
+        return bundle.record.nms.classes
     graph = bundle.typed
     plugins = [node for node in graph.nodes if node.op_type in stock.SHIPPED]
     dims = protos.dims(protos.infer_types(graph)[plugins[0].input[1]]) if len(plugins) == 1 else None
