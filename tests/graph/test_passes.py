@@ -86,4 +86,4 @@ def test_pixels_in_the_graph_are_locked_and_exported(project):
     assert trtbuild.release(project.recipe, locked=True).manifest.artifacts["model.onnx"] == released
     assert project.cli("export", project.out, "trtexec", "-o", project.folder / "scripts").code == 0
     assert "--optShapes=image:2x20x24x3" in (project.folder / "scripts/trtexec10.sh").read_text()
-    assert "in_graph" in project.cli("export", project.out, "deepstream").err
+    assert project.cli("export", project.out, "deepstream").code == 0

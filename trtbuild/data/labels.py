@@ -29,6 +29,7 @@ class Labels:
         self.location = Path(self.settings.labels) if self.settings.labels else None
         if self.location and not self.location.exists():
             raise InputError(f"validation.labels: there is no {self.location}.")
+        self.names: list[str] = []  # Of the classes, by index, once a label has been read that tells them.
 
     def of(self, record: Record) -> Any:
         """By the metric: a class, rows of (x1, y1, x2, y2, class, is a crowd), a mask, a picture or a number."""
@@ -119,7 +120,8 @@ class Labels:
     def _classes(self) -> dict[str, int]:
         """From a file of names, one a line; or from the sorted class folders, as torchvision numbers them."""
         if self.location:
-            lines = [line.strip().lower() for line in files.read_text(self.location).splitlines() if line.strip()]
+            self.names = [line.strip() for line in files.read_text(self.location).splitlines() if line.strip()]
+            lines = [name.lower() for name in self.names]
             by_first_word = {line.split()[0]: index for index, line in enumerate(lines)}
             return by_first_word | {line: index for index, line in enumerate(lines)}
         if self.column or not self.source.folder:
@@ -127,7 +129,8 @@ class Labels:
         names = sorted(
             each.name for each in os.scandir(self.source.folder) if each.is_dir() and not is_hidden(each.name)
         )
-        return {} if all(map(str.isdecimal, names)) else {name.lower(): index for index, name in enumerate(names)}
+        self.names = [] if all(map(str.isdecimal, names)) else names
+        return {name.lower(): index for index, name in enumerate(self.names)}
 
     def _picture(self, record: Record) -> tuple[Path, images.Fit]:
         for port in self.feeder.ports:
@@ -168,7 +171,8 @@ class Labels:
         assert self.location is not None
         try:
             content = json.loads(files.read_text(self.location))
-            index = {number: place for place, number in enumerate(sorted(each["id"] for each in content["categories"]))}
+            named = sorted((each["id"], str(each.get("name", each["id"]))) for each in content["categories"])
+            index, self.names = {number: place for place, (number, _) in enumerate(named)}, [name for _, name in named]
             by_image = defaultdict(list)
             for each in content["annotations"]:
                 x, y, width, height = each["bbox"]

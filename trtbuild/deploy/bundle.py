@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -13,7 +14,7 @@ from trtbuild.graph.passes import older
 from trtbuild.graph.simulate import float_twin
 from trtbuild.records import manifest
 from trtbuild.records.manifest import Manifest
-from trtbuild.support import files
+from trtbuild.support import files, yamlfile
 from trtbuild.support.content import File
 from trtbuild.support.errors import InputError
 
@@ -25,6 +26,9 @@ class Export:
     files: dict[str, File]
     notes: list[str]
     input_factors: dict[str, np.ndarray] = field(default_factory=dict)  # What only its graph multiplies by.
+    widened_scalars: list[str] = field(default_factory=list)  # Ports to which only its graph gives the shape [1].
+    model: str = manifest.MODEL
+    float_model: str = FLOAT_MODEL
 
 
 def text_file(*lines: str) -> File:
@@ -57,6 +61,16 @@ class Bundle:
     @property
     def has_full_engine(self) -> bool:
         return self.record.runtime.name == "tensorrt" and manifest.ENGINE in self.record.artifacts
+
+    @property
+    def is_of_tensorrt8(self) -> bool:
+        return self.has_full_engine and self.record.runtime.version.startswith("8.")
+
+    @cached_property
+    def builder_options(self) -> dict[str, Any]:
+        """What the recipe sets of `target.builder`."""
+        options = yamlfile.read(self.folder / manifest.RECIPE).get("target", {}).get("builder", {})
+        return {name: value for name, value in options.items() if value is not False}
 
     @property
     def why_no_engine(self) -> str:

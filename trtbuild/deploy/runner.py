@@ -2,7 +2,6 @@
 
 import io
 import zipfile
-from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -10,14 +9,13 @@ from typing import Any
 import numpy as np
 
 from trtbuild.deploy import truths
-from trtbuild.deploy.bundle import FLOAT_MODEL, Bundle, Export
+from trtbuild.deploy.bundle import Bundle, Export
 from trtbuild.device import generations, standalone, wire
 from trtbuild.graph import onnxfile, protos
 from trtbuild.records import manifest
 from trtbuild.records.interface import Feed
 from trtbuild.runtime import launch, worker
 from trtbuild.runtime.weak_form import weak_form
-from trtbuild.support import yamlfile
 from trtbuild.support.content import File, Files
 from trtbuild.validation import engine_check, limits, without_samples
 
@@ -25,14 +23,13 @@ RUNNER, OLDER_MODEL = "runner.pyz", "model_trt8.onnx"
 
 
 def added_to(export: Export, bundle: Bundle) -> Export:
-    forms, graphs = _forms(export.files, bundle)
-    options = yamlfile.read(bundle.folder / manifest.RECIPE).get("target", {}).get("builder", {})
+    forms, graphs = _forms(export, bundle)
     job = {
         "forms": forms,
         "profiles": bundle.record.profiles,
-        "options": {name: value for name, value in options.items() if value is not False},
+        "options": bundle.builder_options,
         "plugins": [{**vars(p), "library": p.library and Path(p.library).name} for p in bundle.record.plugins],
-        **_check(bundle, export.input_factors),
+        **_check(export, bundle),
     }
     wire.send(content := io.BytesIO(), job)
     with zipfile.ZipFile(archive := io.BytesIO(), "w") as zipped:
@@ -46,25 +43,26 @@ def added_to(export: Export, bundle: Bundle) -> Export:
     )
 
 
-def _forms(files: Files, bundle: Bundle) -> tuple[dict[str, Any], Files]:
+def _forms(export: Export, bundle: Bundle) -> tuple[dict[str, Any], Files]:
     """For each way to build, its settings or why it cannot be had; and any graph that the export lacks for those."""
-    forms: dict[str, Any] = {"typed": {"model": manifest.MODEL, "weakly": None}}
+    files, model, float_model = export.files, export.model, export.float_model
+    forms: dict[str, Any] = {"typed": {"model": model, "weakly": None}}
     if obstacle := bundle.legacy_obstacle:
         return forms | dict.fromkeys(("weak", "table"), f"{obstacle}."), {}
-    with worker.scratch({name: file for name, file in files.items() if name.startswith(manifest.MODEL)}) as folder:
-        typed = onnxfile.read(folder / manifest.MODEL).graph
+    with worker.scratch({name: file for name, file in files.items() if name.startswith(model)}) as folder:
+        typed = onnxfile.read(folder / model).graph
         graph, weakly = weak_form(typed, manifest.pins_of(bundle.record.layers), generations.OLDEST, False)
         graphs = {} if graph is typed else protos.to_files(graph, OLDER_MODEL)
     table = manifest.TABLE if bundle.is_int8 else None
-    from_table = {"model": FLOAT_MODEL, "weakly": weakly | {"pins": bundle.float_layers, "table": table}}
-    forms["weak"] = {"model": next(iter(graphs), manifest.MODEL), "weakly": weakly}
-    forms["table"] = from_table if FLOAT_MODEL in files else "This export has no table. Use the trtexec export."
+    from_table = {"model": float_model, "weakly": weakly | {"pins": bundle.float_layers, "table": table}}
+    forms["weak"] = {"model": next(iter(graphs), model), "weakly": weakly}
+    forms["table"] = from_table  # Even where this export lacks its files, so that formats can share one runner.
     return forms, graphs
 
 
-def _check(bundle: Bundle, factors: Mapping[str, np.ndarray]) -> dict[str, Any]:
+def _check(export: Export, bundle: Bundle) -> dict[str, Any]:
     """The cases' tensors list their rows by number, since the larger batches repeat them."""
-    record, rows = bundle.record, dict[bytes, int]()
+    record, factors, rows = bundle.record, export.input_factors, dict[bytes, int]()
     kept, references = truths.kept_samples(bundle.folder, record), truths.references(record)
     expected = without_samples.expected_of(bundle.typed, references, record, kept)
     if isinstance(expected, str) or not expected.told:
@@ -74,7 +72,8 @@ def _check(bundle: Bundle, factors: Mapping[str, np.ndarray]) -> dict[str, Any]:
         def numbered(values: np.ndarray) -> list[int]:
             return [rows.setdefault(row.tobytes(), len(rows)) for row in np.atleast_1d(values)] if values.size else []
 
-        return {n: {"dtype": v.dtype.name, "shape": v.shape, "data": numbered(v)} for n, v in feed.items()}
+        shaped = {name: each.reshape(1) if name in export.widened_scalars else each for name, each in feed.items()}
+        return {n: {"dtype": v.dtype.name, "shape": v.shape, "data": numbered(v)} for n, v in shaped.items()}
 
     def as_fed(feed: Feed) -> Feed:
         return {

@@ -41,6 +41,8 @@ def _built(tensorrt: backend.Backend, folder: Path, job: Any, arguments: argpars
     form = "typed" if not is_weak else "table" if wants_table or "dla_core" in options else "weak"
     if isinstance(settings := job["forms"][form], str):
         raise Failure(settings, errors.INPUT)
+    if form == "table" and not (folder / settings["model"]).exists():
+        raise Failure("This export has no table. Use the trtexec export.", errors.INPUT)
     print(f"Building {settings['model']} with {tensorrt.api}", flush=True)
     cache = folder / "timing.cache"
     known = cache.read_bytes() if cache.exists() else b""

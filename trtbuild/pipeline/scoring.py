@@ -16,6 +16,7 @@ from trtbuild.records.verdict import Verdict
 from trtbuild.support.usercode import CALLABLE
 
 if TYPE_CHECKING:
+    from trtbuild.data.labels import Labels
     from trtbuild.validation.metrics import Metric
 
 
@@ -25,13 +26,18 @@ class Scorer:
         self.recipe, self.settings = recipe, recipe.validation
 
     @cached_property
-    def labels(self) -> list[list[Any]]:
-        """For each sample, the label of each of its records."""
+    def reader(self) -> "Labels | None":
         if not self.settings.metric or self.samples.feeder is None:
-            return []
+            return None
         from trtbuild.data.labels import Labels
 
-        reader = Labels(self.samples.feeder)
+        return Labels(self.samples.feeder)
+
+    @cached_property
+    def labels(self) -> list[list[Any]]:
+        """For each sample, the label of each of its records."""
+        if (reader := self.reader) is None:
+            return []
         return [[reader.of(record) for record in sample.records] for sample in self.samples.samples]
 
     @cached_property

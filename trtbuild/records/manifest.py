@@ -133,7 +133,8 @@ class Manifest:
     plugins: list[PluginRecord] = field(default_factory=list)
     unordered_outputs: list[str] = field(default_factory=list)
     edits: list[EditRecord] = field(default_factory=list)
-    roles: list[Role] = field(default_factory=list)  # For `verify` to judge kept samples by.
+    roles: list[Role] = field(default_factory=list)  # For `verify` to judge kept samples by, and for exports to read.
+    class_names: list[str] = field(default_factory=list)  # Those of the metric's labels, by index.
     min_sqnr: float = 0.0
     calibration_device: str | None = None
     notes: list[str] = field(default_factory=list)

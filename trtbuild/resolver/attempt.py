@@ -85,7 +85,7 @@ def _notes(attempt: Attempt, chain: Chain) -> list[str]:
 
 def manifest_of(attempt: Attempt, chain: Chain) -> Manifest:
     recipe, written, verified, interface = chain.recipe, attempt.written, attempt.verified, chain.source.interface
-    runtime, engine_note = Runtime("onnx", str(store.version_of("onnx"))), ""
+    runtime, engine_note, scorer = Runtime("onnx", str(store.version_of("onnx"))), "", attempt.stages.gate.scorer
     if recipe.target.engine:
         tools = chain.tensorrt.toolchain
         runtime = Runtime(tools.name, tools.version, tools.gpus)
@@ -113,7 +113,8 @@ def manifest_of(attempt: Attempt, chain: Chain) -> Manifest:
         plugins=chain.libraries.records,
         unordered_outputs=chain.traits.value.unordered_outputs,
         edits=chain.traits.value.edits,
-        roles=attempt.stages.search.roles.value if recipe.validation.keep_samples else [],
+        roles=attempt.stages.search.roles.value if recipe.validation.keep_samples or recipe.validation.enabled else [],
+        class_names=scorer.reader.names if scorer.labels and scorer.reader else [],
         min_sqnr=recipe.validation.min_sqnr,
         calibration_device=attempt.calibrated_on,
         notes=_notes(attempt, chain),
