@@ -35,7 +35,7 @@ def sentence_transformers(path: str, name: str) -> None:
 
 def causal_lm(path: str, name: str) -> None:
     """From `input_ids` and the cache `past.*` to `logits` and the longer cache `present.*`."""
-    decoders.export_causal(loading.pretrained(name, "CausalLM"), path, name)
+    decoders.export_causal(loading.pretrained(name, "CausalLM"), path, decoders.text_for(name))
 
 
 def encoder_decoder(path: str, name: str, part: str) -> None:

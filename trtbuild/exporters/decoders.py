@@ -31,7 +31,7 @@ def _cache(prefix: str, given: Tensors) -> Any:
     return cache
 
 
-def _text(name: str) -> Any:
+def text_for(name: str) -> Any:
     """Two rows of real tokens."""
     tokens = loading.tokenizer(name)(" ".join(loading.SENTENCES), return_tensors="pt")["input_ids"][0]
     return tokens[: len(tokens) // 2 * 2].reshape(2, -1)
@@ -74,13 +74,14 @@ def _ones_for(feed: Tensors) -> Any:
     return tokens.new_ones(tokens.shape[0], feed["past.0.key"].shape[2] + tokens.shape[1])
 
 
-def export_causal(model: Any, path: str, name: str) -> None:
+def export_causal(model: Any, path: str, text: Any) -> None:
+    """`text` is two rows of at least ten tokens."""
+
     def step(feed: Tensors) -> tuple[Any, Any]:
         cache = _cache("past.", feed)
         outputs = model(feed["input_ids"], attention_mask=_ones_for(feed), past_key_values=cache, use_cache=True)
         return outputs.logits, cache
 
-    text = _text(name)
     with loading.library("torch").no_grad():
         past = _named("past", getattr(model(text[:, :_TRACED_PAST], use_cache=True), "past_key_values", None))
     traced = {"input_ids": text[:, :_TRACED_TOKENS], **past}
@@ -101,7 +102,7 @@ class _Halves:
     """The encoder also makes each decoder layer's keys and values, which would otherwise be made in every step."""
 
     def __init__(self, model: Any, name: str) -> None:
-        self.model, self.text, self.torch = model, _text(name), loading.library("torch")
+        self.model, self.text, self.torch = model, text_for(name), loading.library("torch")
         sentences: Sequence[str] = loading.SENTENCES
         self.axes: dict[str, dict[int, str]]
         if model.main_input_name == "input_ids":

@@ -64,7 +64,8 @@ class Simulator:
             comparison.add(truth, got, batch_of(feed), feed)
         return comparison
 
-    def _on_own_state(self, typed: Graph, label: str) -> Comparison:
+    def by_sequence(self, typed: Graph, label: str) -> Iterator[list[tuple[Feed, Feed, Feed]]]:
+        """As `outputs`, for every call of each sequence, with `typed` on its own state."""
         loop, sequences, truths_of = self.samples.loop, self.samples.sequences, self.truths
         assert loop and sequences and truths_of
         execute = Executor(self.network.guided(simulated(typed)), self.references).run
@@ -77,8 +78,11 @@ class Simulator:
             got = (loop.judged(outputs) for _, outputs in loop.through(steps, execute))
             return list(zip(truths, got, steps, strict=True))
 
+        return parallel.ordered_map(run, sequences.samples, self.workers, label)
+
+    def _on_own_state(self, typed: Graph, label: str) -> Comparison:
         comparison, late = Comparison(self.roles), Comparison(self.roles)
-        for calls in parallel.ordered_map(run, sequences.samples, self.workers, label):
+        for calls in self.by_sequence(typed, label):
             for step, (truth, got, feed) in enumerate(calls):
                 comparison.add(truth, got, batch_of(feed), feed)
                 if len(calls) >= _LONG_SEQUENCE and 4 * step >= 3 * len(calls):
