@@ -13,6 +13,7 @@ from trtbuild.cli.terminal import console
 from trtbuild.data import state_pairs, text
 from trtbuild.data.records import ARRAY_SUFFIXES, is_hidden
 from trtbuild.graph import onnxfile
+from trtbuild.graph.edits.suggestions import Suggestion, suggestions
 from trtbuild.graph.plugins import stock
 from trtbuild.recipe import paths, source
 from trtbuild.recipe.compose import Composer
@@ -49,14 +50,17 @@ def init(request: Request, ask: Callable[[str, list[str]], str] | None = None) -
         raise InputError(f"{target} exists, and is left as it is. Name another file with --output.")
     if request.data and not paths.is_not_a_path(request.data) and not Path(request.data).exists():
         raise InputError(f"--data: there is no {request.data}.")
-    interface = onnxfile.read(files.local_file(request.model, "MODEL")).interface()
+    model = onnxfile.read(files.local_file(request.model, "MODEL"))
+    interface = model.interface()
     if fault := preflight.onnxruntime_fault(interface, interface.custom_ops):
         raise InputError(fault)
     writer = _Writer(request, interface, target.absolute().parent, ask)
     lines = list(writer.lines())
     files.write_atomically(target, ["\n".join([*lines, ""]).encode()])
     can_run = not (writer.open_keys or interface.custom_ops or CALLABLE.fullmatch(request.data or ""))
-    lines += _outputs(interface, _kinds(target) if can_run else {})
+    lines += _outputs(interface, kinds := _kinds(target) if can_run else {})
+    end = lines.index("inputs:")
+    lines[end:end] = _edits([] if state_pairs.entries_for(interface) else suggestions(model.graph, kinds))
     files.write_atomically(target, ["\n".join([*lines, ""]).encode()])
     return target, writer.open_keys
 
@@ -71,6 +75,14 @@ def _kinds(file: Path) -> dict[str, str]:
         return {}
     judged = {name: "classes" if each.classes.are_recognised else "values" for name, each in comparison.outputs.items()}
     return judged | {name: role.kind for role in comparison.roles for name in role.outputs}
+
+
+def _edits(found: list[Suggestion]) -> Iterator[str]:
+    """As comments, since each changes what the engine takes or gives."""
+    if found:
+        yield "  # edits:  # suggestions: remove the first # of this line and of those that you want"
+    for edit, reason in found:
+        yield f"  #   - {' '.join(_spelled(edit).splitlines())}  # {' '.join(reason.split())}"
 
 
 def _outputs(interface: Interface, kinds: dict[str, str]) -> Iterator[str]:

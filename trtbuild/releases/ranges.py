@@ -39,15 +39,17 @@ def harm(
 ) -> dict[str, float]:
     """The SQNR of each quantized tensor in an otherwise float graph, so that none is blamed for another's error."""
     twin, sums = float_twin(typed), defaultdict[str, np.ndarray](lambda: np.zeros(2))
-    known = {*twin.producer, *(each.name for each in twin.inputs)}
+    known, readers = {*twin.producer, *(each.name for each in twin.inputs)}, readers_in(typed, scales)
+    # A skip's range is chosen to clip the low values that the ReLU after its Add would drop.
+    skips = {name for name, nodes in readers.items() if all(typed.by_name[each].op_type == "Add" for each in nodes)}
 
     def observe(values: Values) -> None:
         for name, value in values.items():
             step = np.float32(scales[name])
-            error = np.rint(value / step).clip(-128, 127) * step - value
+            error = np.rint(value / step).clip(-np.inf if name in skips else -128, 127) * step - value
             sums[name] += (value.var(), np.square(error).mean()) if value.size else 0
 
-    executor = Executor(twin.with_(outputs=[]), references, known.intersection(readers_in(typed, scales)))
+    executor = Executor(twin.with_(outputs=[]), references, known.intersection(readers))
     with np.errstate(all="ignore"):
         for feed in feeds:
             executor.run(feed, observe)

@@ -19,7 +19,7 @@ _ODD, _MOST_TRIED = 5, 16  # Batches of the whole graph's check.
 
 
 def apply(source: Graph, wanted: str | int, bench: Bench) -> Edited:
-    graph, (was, places) = bench.modern(source), _of_inputs(source)
+    graph, (was, places) = bench.modern(source), of_inputs(source)
     size, first = was if isinstance(was, int) else 1, bench.feed(graph)
     own = ({name: value for name, value in bench.feed(graph, seed).items() if name in places} for seed in range(_CALLS))
     calls = [first | {n: value.take(range(size), places[n].axis) for n, value in each.items()} for each in own]
@@ -56,7 +56,7 @@ def apply(source: Graph, wanted: str | int, bench: Bench) -> Edited:
     return Edited(made, summary, _cases(bench.runner(source), calls, mender.places, size, sizes))
 
 
-def _of_inputs(graph: Graph) -> tuple[Dim, dict[str, Place]]:
+def of_inputs(graph: Graph) -> tuple[Dim, dict[str, Place]]:
     """The batch as the first input has it, and the inputs that have it too: first, or second as a state does."""
     sizes = [each.name for each in graph.inputs if len(ports.dims_of(each)) < 2 and each.name in deciding_shapes(graph)]
     shapes = {each.name: ports.dims_of(each) for each in graph.inputs if each.name not in sizes}

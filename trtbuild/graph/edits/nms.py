@@ -30,9 +30,9 @@ def apply(source: Graph, settings: Nms, bench: Bench) -> Edited:
     heads = [ports.output_named(source, name) for name in wanted]
     before, graph = list(bench.as_before(source, heads)), bench.modern(source)
     seen = [before[0].expected[name] for name in heads]
-    if misfit := _misfit(settings, seen):
+    if fault := misfit(settings, seen):
         shapes = " and ".join(f"{name!r} is {list(value.shape)}" for name, value in zip(heads, seen, strict=True))
-        raise InputError(f"it takes {_LAYOUTS[settings.decoder]}. {shapes}, {misfit}.")
+        raise InputError(f"it takes {_LAYOUTS[settings.decoder]}. {shapes}, {fault}.")
     cells = _cells(source, seen[0].shape[1]) if settings.decoder == "yolox" else None
     ports.require_free(graph, OUTPUTS)
     add = Builder(Namer.of(graph), "nms")
@@ -72,7 +72,7 @@ def apply(source: Graph, settings: Nms, bench: Bench) -> Edited:
     return Edited(made, f"up to {most} boxes of {classes} classes, by {form}", cases, classes)
 
 
-def _misfit(settings: Nms, seen: list[np.ndarray]) -> str:
+def misfit(settings: Nms, seen: list[np.ndarray]) -> str:
     """A wrong decoder would give wrong boxes in the float model too, where the gate cannot see them."""
     if any(each.ndim != 3 or each.dtype.kind != "f" for each in seen):
         return "which is another layout"
