@@ -178,6 +178,24 @@ def test_the_outputs_of_nms_are_read_up_to_their_count(project, parse):
         assert np.array(parse(config, outputs), float).tolist() == [[2, 0.75, 1, 2, 10, 20], [0, 0.125, 4, 4, 4, 4]]
 
 
+@pytest.mark.parametrize("form", ["plugin", "standard"])
+def test_the_nms_edit_is_read_in_either_form_under_any_names(project, parse, form):
+    model = giving(raw=(7, 20))
+    model.graph.node.append(helper.make_node("Sigmoid", ["raw"], ["head"], "last"))
+    model.graph.output[0].name = "head"
+    edits = [{"nms": {"decoder": "yolov8", "most": 5, "form": form}}, {"rename": {"detection_boxes": "where"}}]
+    on_pictures(project, model, model_source={"path": "source.onnx", "edits": edits}, validation={"enabled": False})
+    config = exported(project, "deepstream") / "config_detector.txt"
+    assert (settings_of(config)["num-detected-classes"], settings_of(config)["cluster-mode"]) == ("3", "4")
+    outputs = {
+        "num_detections": np.int32([1]),
+        "where": table(5, 4, {0: [1, 2, 11, 22]}),
+        "detection_scores": np.float32([0.5, 0, 0, 0, 0]),
+        "detection_classes": np.int32([2, 0, 0, 0, 0]),
+    }
+    assert np.array(parse(config, outputs), float).tolist() == [[2, 0.5, 1, 2, 10, 20]]
+
+
 def test_the_parser_opens_the_plugin_libraries(project, parse):
     source = project.file("plugin.cpp", '#include <cstdio>\nstatic int said = puts("registered");\n')
     subprocess.run(["g++", "-shared", "-fPIC", source, "-o", library := project.folder / "plugin.so"], check=True)

@@ -55,7 +55,10 @@ def export(bundle: Bundle) -> Export:
         routes += _legacy_routes(bundle)
         made |= _legacy_files(bundle, frames)
     if isinstance(own := _route_of_engine(bundle, frames, routes), str):
-        notes.append(f"{own}, so nvinfer builds its own on first use, and keeps it in this folder.")
+        notes.append(
+            f"{own}, so nvinfer builds its own on first use, and keeps it in this folder. For one that is checked, "
+            "run `python3 runner.pyz --output FILE` first, with the config's model-engine-file as FILE."
+        )
     else:
         made[own.engine(frames.batch)] = bundle.copied(manifest.ENGINE)[manifest.ENGINE]
         notes.append(
