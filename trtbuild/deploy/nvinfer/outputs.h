@@ -35,8 +35,8 @@ struct Plugins {
 
 float fromHalf(uint16_t bits) {
   const int exponent = bits >> 10 & 31, fraction = bits & 1023;
-  const float size = exponent == 31 ? (fraction ? NAN : INFINITY)
-                                    : std::ldexp(float(exponent ? fraction + 1024 : fraction), std::max(exponent, 1) - 25);
+  const float finite = std::ldexp(float(exponent ? fraction + 1024 : fraction), std::max(exponent, 1) - 25);
+  const float size = exponent < 31 ? finite : fraction ? NAN : INFINITY;
   return bits >> 15 ? -size : size;
 }
 
