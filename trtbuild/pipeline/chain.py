@@ -5,7 +5,18 @@ from dataclasses import replace
 from trtbuild.calibration.results import Needs
 from trtbuild.data import shapes
 from trtbuild.data.samples import Data, SampleSet
-from trtbuild.pipeline import calibration, data, engine, gate, onnx_file, planning, reporting, typed, verification
+from trtbuild.pipeline import (
+    calibration,
+    data,
+    engine,
+    gate,
+    onnx_file,
+    planning,
+    reporting,
+    sequences,
+    typed,
+    verification,
+)
 from trtbuild.pipeline.bundles import Candidate, DataStages
 from trtbuild.pipeline.calibration import Calibration
 from trtbuild.pipeline.constraints import Constraints, needs_of
@@ -37,16 +48,21 @@ class Chain:
         self.tensorrt = engine.TensorRt(context, recipe, self.source, self.libraries, timings)
 
     def on(self, chosen: Data, devices: Devices) -> DataStages:
+        chosen = sequences.unrolled(chosen, self.model, self.cpu)
+        if self.source.interface.states:
+            devices = replace(devices, failure="the model has state")
         recipe, interface, validation = self.recipe, self.source.interface, devices.place(chosen.validation)
-        search = devices.place(data.for_search(chosen.calibration, interface) if recipe.searches else SampleSet())
+        tried = data.for_search(chosen.calibration, interface, is_narrow := recipe.precision.is_default_in_blocks)
+        search = devices.place(tried if recipe.searches else SampleSet())
         reference, sets = FloatOutputs(self.model, validation), (validation.samples, search.samples)
-        roles = self.stage("roles", infer_roles, self.model, reference, sets, recipe.outputs)
+        roles = self.stage("roles", infer_roles, self.model, reference, sets, recipe.outputs, is_narrow)
         judged = gate.Gate(Testbed(validation, reference, roles), Scorer(reference, recipe), recipe.validation.min_sqnr)
         few = (chosen.calibration or chosen.validation).first(data.SAMPLES_FOR_STATISTICS)
         inputs = self.stage("inputs", data.describe_inputs, few if recipe.target.engine else SampleSet(), interface)
         return DataStages(chosen, devices, Testbed(search, reference, roles), judged, inputs)
 
     def samples_check(self, chosen: Data) -> Stage[bool]:
+        chosen = sequences.unrolled(chosen, self.model, self.cpu)
         sets, profiles = [chosen.calibration, chosen.validation], shapes.profiles(self.recipe, self.source.interface)
         checks_scale = self.recipe.validation.enabled and self.recipe.validation.check_data
         return self.stage("data", data.check_samples, self.model, self.cpu, sets, profiles, checks_scale)
@@ -60,12 +76,23 @@ class Chain:
 
     def calibration(self, on: DataStages, precision: Precisions, rtx_forms: bool = False) -> Calibration:
         (constraints, needs), workload = self.needs(precision), on.devices.place(on.data.calibration)
-        statistics = tuning = None
+        statistics = tuning = rounding = None
+        rtx_forms = rtx_forms and not precision.is_default_in_blocks
         if workload.samples and not precision.is_exact:
             statistics = self.stage("statistics", calibration.measure, self.model, needs.value.watch, workload)
-        if statistics and self.recipe.recovery.enabled and needs.value.int8_layers:
+        if statistics and self.recipe.recovery.enabled and (needs.value.int8_layers or needs.value.fp8_layers):
             tuning = self.stage("tuning", calibration.tune, self.model, needs.value, statistics, workload, rtx_forms)
-        return Calibration(constraints, needs, rtx_forms, statistics, tuning)
+        if statistics and self.recipe.recovery.enabled and needs.value.in_blocks:
+            unseen = on.search.workload.samples if precision.is_default_in_blocks else SampleSet()
+            reads = (
+                self.model,
+                needs.value,
+                statistics,
+                tuning,
+                replace(workload, samples=workload.samples.after(unseen)),
+            )
+            rounding = self.stage("rounding", calibration.round_in_blocks, *reads)
+        return Calibration(constraints, needs, rtx_forms, statistics, tuning, rounding)
 
     def coverage(self, on: DataStages, found: Calibration) -> Stage[dict[str, str]] | Known[dict[str, str]]:
         workload = on.devices.place(on.data.calibration)

@@ -9,7 +9,8 @@ from trtbuild.records import ledger, migrations, seal
 from trtbuild.records.diagnosis import Diagnosis
 from trtbuild.records.edits import EditRecord
 from trtbuild.records.input_statistics import InputStatistics
-from trtbuild.records.interface import Port
+from trtbuild.records.interface import Port, State
+from trtbuild.records.provenance import Provenance
 from trtbuild.records.roles import Role
 from trtbuild.records.verdict import Verdict
 from trtbuild.support import files, packing
@@ -133,6 +134,7 @@ class Manifest:
     plugins: list[PluginRecord] = field(default_factory=list)
     unordered_outputs: list[str] = field(default_factory=list)
     edits: list[EditRecord] = field(default_factory=list)
+    provenance: Provenance | None = None
     roles: list[Role] = field(default_factory=list)  # For `verify` to judge kept samples by, and for exports to read.
     class_names: list[str] = field(default_factory=list)  # Those of the metric's labels, by index.
     min_sqnr: float = 0.0
@@ -140,6 +142,7 @@ class Manifest:
     notes: list[str] = field(default_factory=list)
     failure: str | None = None
     input_statistics: dict[str, InputStatistics] = field(default_factory=dict)  # For `verify` to make up inputs from.
+    states: list[State] = field(default_factory=list)
 
     @property
     def nms(self) -> EditRecord | None:

@@ -10,7 +10,7 @@ from trtbuild.records.roles import PLAIN
 from trtbuild.records.verdict import OutputFigures, Verdict
 from trtbuild.support.errors import listed
 from trtbuild.validation.comparison import Comparison, Group, OutputComparison, decibels
-from trtbuild.validation.measure import CEILING_DB, Loss, Measure
+from trtbuild.validation.measure import AT_LIMIT_DB, CEILING_DB, Loss, Measure
 
 # A group of channels may be this much noisier than a whole output: rare classes' scores are exponentials of logits.
 GROUP_ALLOWANCE_DB = 6.0
@@ -41,12 +41,25 @@ def quality(comparison: Comparison, leading_offset: float) -> float:
     if not all(output.is_sound for output in comparison.outputs.values()):
         return -math.inf
     figures = [math.inf, *(loss.quality for measure in comparison.measures for loss in measure.losses())]
+    figures += [figure for figure, _ in _drifts(comparison, 0)]
     for output in comparison.plain.values():
         if not output.is_float:
             figures.append(Loss("", 1 - output.equal / output.values, 1 - LEAST_EQUAL).quality)
         groups = [group.sqnr + allowance(group) for group in output.groups()]
         figures += [_leading_sqnr(output) - leading_offset] if output.classes.are_recognised else groups
     return min(figures)
+
+
+def _drifts(comparison: Comparison, min_sqnr: float) -> Iterator[tuple[float, str]]:
+    """Figures for the last calls of sequences, each with its fault. The signal is that of all calls."""
+    if (late := comparison.late) is None:
+        return
+    for measure in late.measures:
+        yield from ((loss.quality, f"{measure.name} {loss.fault(min_sqnr)}") for loss in measure.losses())
+    for name, output in comparison.plain.items():
+        if name in late.outputs and (own := next(late.outputs[name].groups(), None)):
+            sqnr = decibels(next(output.groups()).signal, own.noise)
+            yield sqnr, f"{name} is {sqnr:.1f} dB from the float model's, and needs {min_sqnr:g} (validation.min_sqnr)"
 
 
 def _leading_sqnr(output: OutputComparison) -> float:
@@ -61,12 +74,19 @@ def verdict_on(comparison: Comparison, min_sqnr: float) -> Verdict:
         by_name |= {each.name: each for each in _of_measure(measure, by_name)}
         which = f"{listed(measure.role.outputs, 3)} ({measure.role.kind})"
         faults += [f"{which} {loss.fault(min_sqnr)}" for loss in measure.losses() if loss.quality < min_sqnr]
+    drifts = (fault for figure, fault in _drifts(comparison, min_sqnr) if figure < min_sqnr)
+    faults += [f"on its own state, in the last quarter of each sequence, {fault}" for fault in drifts]
     figures, notes = sorted(by_name.values(), key=lambda each: each.name not in plain and not each.measures), []
     if comparison.samples < FEW_SAMPLES:
         notes.append(
             f"Only {comparison.samples} samples were checked: too few to tell a small loss from none. Give more data."
         )
     for role in comparison.roles:
+        if role.is_4_bit:
+            notes.append(
+                f"{listed(role.outputs, 3)}: 4-bit weights may have 4 times the usual KL divergence. "
+                f"For the usual limits, with more layers in 8 bits, set validation.min_sqnr={AT_LIMIT_DB + 6:g}."
+            )
         if role.kind not in PLAIN and role.outputs[0] in plain:
             notes.append(
                 f"{listed(role.outputs, 3)}: judged as values, because the float model finds too little in these "
