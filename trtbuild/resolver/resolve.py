@@ -56,8 +56,9 @@ class Resolver:
         self.publisher = Publisher(self.chain, file)
 
     def _is_for_rtx(self) -> bool:
-        target = self.recipe.target
-        runtime = self._built_by or (self.chain.tensorrt.toolchain.name if target.engine else "")
+        """It does not ask the chain, whose toolchain is checked against the edited model."""
+        target, store = self.recipe.target, self.context.store
+        runtime = self._built_by or (host.toolchain(target, False, store).name if target.engine else "")
         return target.runtime == "rtx" or runtime == host.RTX
 
     @cached_property
