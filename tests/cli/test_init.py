@@ -1,8 +1,10 @@
 """From a model and a folder to a recipe."""
 
 import json
+import re
 from pathlib import Path
 
+import numpy as np
 import onnx
 import yaml
 from kit import classifier, graph, pictures
@@ -51,3 +53,23 @@ def test_init_reads_a_preprocessor_file_and_finds_the_layout_and_custom_ops(proj
         "bicubic",
         255,
     ]
+
+
+def test_init_suggests_edits_that_work_once_they_are_uncommented(project):
+    body = "c = Conv(image, w)  r = Reshape(c, rows)  s = Sigmoid(r)  head = Mul(s, sizes)"
+    sizes = np.float32([16] * 4 + [1] * 3)[:, None]
+    model = graph(
+        "(float[1,3,16,16] image) => (float[1,7,256] head)",
+        body,
+        w=(7, 3, 1, 1),
+        rows=np.int64([1, 7, -1]),
+        sizes=sizes,
+    )
+    model.graph.input[0].name = model.graph.node[0].input[0] = "input.1"
+    onnx.save(model, "net.onnx"), pictures(Path("images"), 8)
+    recipe, _ = init(Request("net.onnx", "images", "yolo"))
+    assert "edits" not in yaml.safe_load(recipe.read_text())["model"]
+    edits = yaml.safe_load(re.sub(r"# (edits:|  - \{(?!layers))", r"\1", recipe.read_text()))["model"]["edits"]
+    assert edits == [{"batch": "dynamic"}, {"nms": {"decoder": "yolov8"}}, {"rename": {"input.1": "input"}}]
+    project.write(model, model_source={"path": "source.onnx", "edits": edits}, calibration={})
+    assert project.build("precision.default=fp32").manifest.inputs[0].shape == ["batch", 3, 16, 16]

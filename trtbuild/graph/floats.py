@@ -18,6 +18,8 @@ PRECISION_OF = {elem: precision for precision, elem in ELEM_TYPES.items()}
 HALVES = (TensorProto.FLOAT16, TensorProto.BFLOAT16)
 ANY_TYPE_OPS = frozenset({"Shape", "Size", "Cast"})  # They take their input in whatever type it has.
 
+WIDE = "/fp32"  # Ends the name of the FP32 tensor behind an input or an output of another type.
+
 _TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype")
 
 
@@ -73,7 +75,8 @@ def lifted(graph: Graph, rounding: bool = False, elems: Collection[int] = HALVES
                 exact, rounded = namer(f"{name}/exact"), namer(f"{name}/rounded")
                 node.output[index] = exact
                 nodes += [cast(exact, rounded, half[name]), cast(rounded, name, FLOAT, namer(f"{name}/widened"))]
-    inside = {each.name: namer(f"{each.name}/fp32") for each in declared if each.name in half}
+    narrow = (each.name for each in declared if each.name in half and not _is_widened(graph, each.name))
+    inside = {name: namer(name + WIDE) for name in narrow}
     names.rename_tensors(nodes, inside)
     given = {each.name for each in graph.inputs}
     entering = [cast(name, inner, FLOAT) for name, inner in inside.items() if name in given]
@@ -83,6 +86,12 @@ def lifted(graph: Graph, rounding: bool = False, elems: Collection[int] = HALVES
     weights = {inside.get(n, n): converted(w, np.float32) if n in half else w for n, w in graph.weights.items()}
     hints = [_lifted_info(each, inside.get(each.name, each.name), elems) for each in graph.hints]
     return graph.with_(nodes=[*entering, *nodes, *leaving], weights=weights, hints=hints)
+
+
+def _is_widened(graph: Graph, port: str) -> bool:
+    """Whether it has the very cast that `lifted` would give it, as the `io` edit writes."""
+    reader = graph.only_consumer(port)
+    return reader is not None and reader.op_type == "Cast" and reader.output[0] == port + WIDE
 
 
 # They only move or choose values, so their results need no rounding.

@@ -25,7 +25,7 @@ _SHARES = ("top1", "top5", "map", "miou")  # Metrics that are a percentage of th
 def _figure(name: str, a: float, b: float, basis: str, loss: list[float], limit: float, unit: str) -> Figure:
     """`loss` is its best guess, and then its ends."""
     best, *interval = (round(float(each), 2) + 0.0 for each in loss)
-    return Figure(name, round(a, 3), round(b, 3), basis, best, interval, limit, unit)
+    return Figure(name, round(float(a), 3), round(float(b), 3), basis, best, interval, limit, unit)
 
 
 def shared(a: Collection[str], b: Collection[str]) -> list[str]:

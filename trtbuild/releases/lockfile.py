@@ -192,6 +192,13 @@ def _with_codes_moved(plan: Plan, network: Network, sign: int) -> Plan:
 
 def differences(was: Any, now: Any, at: str) -> Iterator[str]:
     """One line for each value that differs."""
+    if (
+        isinstance(was, list)
+        and isinstance(now, list)
+        and len(was) == len(now)
+        and all(isinstance(each, dict) for each in was)
+    ):
+        was, now = dict(enumerate(was)), dict(enumerate(now))
     if isinstance(was, dict) and isinstance(now, dict):
         for key in {**was, **now}:
             yield from differences(was.get(key), now.get(key), f"{at}.{key}" if at else str(key))
@@ -202,4 +209,10 @@ def differences(was: Any, now: Any, at: str) -> Iterator[str]:
 def _brief(value: Any) -> str:
     if value is None:
         return "absent"
-    return f"{value[:12]}..." if isinstance(value, str) and len(value) == 64 else hidden(repr(value))[:200]
+    return f"{value[:12]}..." if isinstance(value, str) and len(value) == 64 else hidden(repr(_given(value)))[:200]
+
+
+def _given(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _given(item) for key, item in value.items() if item is not None}
+    return list(map(_given, value)) if isinstance(value, list) else value

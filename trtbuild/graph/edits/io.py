@@ -22,7 +22,7 @@ def apply(graph: Graph, _precision: str, bench: Bench) -> Edited:
 
     entering, leaving = ([each.name for each in side if is_wide(each)] for side in (graph.inputs, graph.outputs))
     namer = Namer.of(graph)
-    inner = {name: namer(f"{name}/inner") for name in (*entering, *leaving)}
+    inner = {name: namer(name + floats.WIDE) for name in (*entering, *leaving)}
 
     def narrowed(info: ValueInfoProto) -> ValueInfoProto:
         copy = helper.make_value_info(info.name, info.type)

@@ -17,7 +17,7 @@ def tensors_named(graph: Graph, wanted: Iterable[str]) -> list[str]:
     known, found = [*(each.name for each in graph.inputs), *graph.producer], list[str]()
     for name in wanted:
         if name not in known and name not in graph.by_name:
-            raise InputError(f"the model computes no tensor {name!r}.{nearest(name, known)}")
+            raise InputError(f"the model computes no tensor {name!r}.{nearest(name, [*known, *graph.by_name])}")
         found += [name] if name in known else filter(None, graph.by_name[name].output)
     return list(dict.fromkeys(found))
 
