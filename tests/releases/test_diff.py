@@ -7,7 +7,7 @@ import shutil
 import numpy as np
 import onnx
 import pytest
-from kit import chain, contents, graph, normal, weight
+from kit import ROOT, chain, contents, graph, normal, weight
 
 import trtbuild
 from trtbuild.records import manifest
@@ -142,6 +142,21 @@ def test_a_check_that_can_compare_nothing_does_not_pass(built):
     said = built.cli("diff", "a", "b", "--check", "--recorded")
     assert said.code == 2 and "cannot be compared" in said.err
     assert compared(built, "a", "b")[1]["figures"][0]["basis"] == "paired"
+
+
+def test_a_folder_whose_last_build_failed_does_not_pass_for_that_build(built):
+    built.build("output_dir=b")
+    assert (
+        built.cli("build", built.recipe, "output_dir=b", "validation.min_sqnr=90", "recovery.enabled=false").code == 3
+    )
+    assert built.cli("diff", "a", "b", "--check").code == 4
+
+
+@pytest.mark.parametrize("stored", ["1", "2"])
+def test_older_formats_are_compared(project, stored):
+    folder = shutil.copytree(ROOT / "tests/formats" / stored, project.folder / stored)
+    code, found = compared(project, folder / "build", folder / "net.lock")
+    assert code == 0 and found["same_graph"] and not found["precisions"] and "older trtbuild" in found["notes"][0]
 
 
 def test_what_is_no_build_is_refused(built):

@@ -10,7 +10,7 @@ from trtbuild.recipe.schema import Recipe
 from trtbuild.records.diff import Diff
 from trtbuild.releases import changes, figures, ranges, sides
 from trtbuild.releases.sides import Side
-from trtbuild.releases.trial import Outcome, Scores, Trial
+from trtbuild.releases.trial import Outcome, Trial
 from trtbuild.support.errors import file_errors_explained
 
 Location = str | os.PathLike[str]
@@ -40,9 +40,7 @@ def compared(
     if run and not (is_same and is_fed_alike):
         outcome = Trial(a, b, recipe, overrides, fetched or Fetched()).run()
     else:
-        outcome = Outcome(
-            [side.graph() if side.graph and not is_same else None for side in (a, b)], [Scores(), Scores()]
-        )
+        outcome = Outcome([side.graph() if side.graph and not is_same else None for side in (a, b)])
     scales = [a.scales, b.scales]
     readers = [
         ranges.readers_in(graph, own) if graph else None for graph, own in zip(outcome.graphs, scales, strict=True)

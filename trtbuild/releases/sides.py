@@ -8,14 +8,14 @@ from typing import Any
 from trtbuild.calibration import table
 from trtbuild.graph import onnxfile
 from trtbuild.graph.model import Graph
-from trtbuild.records import manifest
+from trtbuild.records import currency, manifest
 from trtbuild.records.manifest import Latency, Runtime, Speed
 from trtbuild.records.provenance import Provenance
 from trtbuild.records.verdict import Verdict
 from trtbuild.releases import lockfile
 from trtbuild.releases.lockfile import Lock
 from trtbuild.support import yamlfile
-from trtbuild.support.errors import InputError
+from trtbuild.support.errors import DriftError, InputError
 
 GRAPH_FILES = (manifest.MODEL, f"{manifest.MODEL}.data")
 
@@ -46,6 +46,8 @@ class Side:
 
 def read(path: Path) -> Side:
     if path.is_dir() or path.name == manifest.MANIFEST:
+        if warning := currency.superseded(path if path.is_dir() else path.parent):
+            raise DriftError(warning)
         return of_build(path)
     if not path.is_file() or not lockfile.is_lock(path):
         found = "neither a build folder nor a lock" if path.exists() else "not there"

@@ -1,7 +1,7 @@
 """Running both sides of a comparison on the same samples, as far as their models and the data are here."""
 
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -17,6 +17,7 @@ from trtbuild.pipeline.fetching import Fetched
 from trtbuild.recipe import privacy
 from trtbuild.recipe.compose import Composer
 from trtbuild.recipe.schema import Recipe
+from trtbuild.recipe.wording import put, value_at
 from trtbuild.releases import locked, ranges, sides
 from trtbuild.releases.sides import Side
 from trtbuild.resolver import provenance
@@ -28,7 +29,16 @@ from trtbuild.support.secrets import shareable
 from trtbuild.validation.metrics import Metric
 from trtbuild.validation.objective import Objective
 
-_SHAPING = ("inputs", "outputs", "precision")  # With the edits, these make a side's float model of a file.
+# The keys that make a side's float model and graph of a file.
+_SHAPING = (
+    ("model", "edits"),
+    ("inputs",),
+    ("outputs",),
+    ("precision",),
+    ("target", "engine"),
+    ("target", "runtime"),
+    ("calibration", "table_header"),
+)
 _SAMPLES_FOR_RANGES = 4
 
 
@@ -44,7 +54,7 @@ class Scores:
 @dataclass(frozen=True)
 class Outcome:
     graphs: list[Graph | None]
-    scores: list[Scores]
+    scores: list[Scores] = field(default_factory=lambda: [Scores(), Scores()])
     metric: Metric | None = None
     notes: list[str] = field(default_factory=list)
 
@@ -56,69 +66,51 @@ class Trial:
         self.a, self.b, self._given, self._overrides, self._fetched = a, b, given, overrides, fetched
         self._obstacles: list[str] = []
 
-    def _noted(self, error: TrtbuildError) -> None:
-        self._obstacles.append(shareable(" ".join(error.faults[0].split())))
+    @contextmanager
+    def _noting(self) -> Iterator[None]:
+        """What cannot be found or run leaves the recorded figures to compare."""
+        try:
+            with file_errors_explained():
+                yield
+        except TrtbuildError as error:
+            self._obstacles.append(shareable(" ".join(error.faults[0].split())))
 
     @cached_property
     def _recipes(self) -> list[Recipe]:
         found = [self._given] if self._given else []
         for file in dict.fromkeys(filter(None, (None if found else self.b.recipe_file, self.a.recipe_file))):
-            try:
+            with nullcontext() if self._overrides and not found else self._noting():  # A mistyped override is an error.
                 found.append(Composer(file).recipe(self._overrides))
-            except TrtbuildError as error:
-                if self._overrides and not found:
-                    raise
-                self._noted(error)
         return found
 
     def _resolver(self, side: Side, base: Recipe, data: Recipe) -> Resolver | None:
         """For the side's float model, made of `base`'s file, on `data`'s samples. None if that is another model."""
-        own, written = base.model_dump(), privacy.portable(base)
-        content = own | {key: side.recipe.get(key, {}) for key in _SHAPING if side.recipe.get(key) != written.get(key)}
-        content["model"]["edits"] = side.recipe["model"].get("edits", [])
-        content["target"] |= {key: side.recipe["target"][key] for key in ("engine", "runtime")}
-        content["calibration"] = data.calibration.model_dump() | {
-            "table_header": side.recipe["calibration"]["table_header"]
-        }
-        content["validation"] = data.validation.model_dump() | {"enabled": True}
-        try:
-            recipe = Recipe.model_validate(content | {"python_path": [*base.python_path, *data.python_path]})
-        except ValidationError:
+        if side.provenance is None or (recipe := _adapted(side, base, data)) is None:
             return None
         commits, verbatim = (side.lock.commits, side.lock.verbatim) if side.lock else ({}, False)
         fetched = Fetched(dict(commits), self._fetched.exports, self._fetched.spills)
         resolver = Resolver(recipe, None, fetched, verbatim, built_by=side.runtime.name)
-        if side.provenance is None:  # An older build. Only its own recipe can vouch for its model.
-            return resolver if written["model"].get("path") == side.recipe["model"].get("path") else None
         return resolver if provenance.model_digests(resolver.chain) == side.provenance.model else None
 
     def _found(self, side: Side, data: Recipe) -> Resolver | None:
         for base in self._recipes:
-            try:
-                with file_errors_explained():
-                    if resolver := self._resolver(side, base, data):
-                        return resolver
-            except TrtbuildError as error:
-                self._noted(error)
+            with self._noting():
+                if resolver := self._resolver(side, base, data):
+                    return resolver
         return None
 
     def _stages(self, resolver: Resolver | None) -> DataStages | None:
-        try:
-            with file_errors_explained():
-                return resolver.stages(resolver.data, "cpu") if resolver and resolver.data.validation else None
-        except TrtbuildError as error:
-            self._noted(error)
-            return None
+        with self._noting():
+            return resolver.stages(resolver.data, "cpu") if resolver and resolver.data.validation else None
+        return None
 
     def _graph(self, side: Side, resolver: Resolver | None) -> Graph | None:
         """A lock's is written again from its model, or else taken from the build that was released."""
         if side.graph:
             return side.graph()
-        if resolver and side.lock:
-            try:
+        with self._noting():
+            if resolver and side.lock:
                 return locked.released(resolver, Data(), side.lock, side.lock_file).candidate.typed.graph()
-            except TrtbuildError as error:
-                self._noted(error)
         for recipe in self._recipes:
             with suppress(TrtbuildError, OSError):
                 if (built := sides.of_build(folder_of(recipe))).graph and built.graph_digests == side.graph_digests:
@@ -126,33 +118,47 @@ class Trial:
         return None
 
     def run(self) -> Outcome:
-        pair, resolvers, stages = (
-            (self.a, self.b),
-            list[Resolver | None]([None, None]),
-            list[DataStages | None]([None, None]),
-        )
+        resolvers: list[Resolver | None] = [None, None]
+        stages: list[DataStages | None] = [None, None]
         for data in self._recipes:
-            resolvers = [self._found(side, data) for side in pair]
+            resolvers = [self._found(self.a, data), self._found(self.b, data)]
             if any(stages := list(map(self._stages, resolvers))):
                 break
-        graphs = [self._graph(side, resolver) for side, resolver in zip(pair, resolvers, strict=True)]
-        if (lead := stages[1] or stages[0]) is None:
-            why = self._obstacles[0] if self._obstacles else "no recipe here leads to their model and to samples."
-            remedy = "--recipe and key=value say where those are."
-            return Outcome(graphs, [Scores(), Scores()], notes=[f"Neither was run: {why} {remedy}"])
-        if not all(graphs):
-            name = "B" if graphs[0] else "A"
-            why = f"Neither was run, because {name} is a lock, and neither its model nor its build is here."
-            return Outcome(graphs, [Scores(), Scores()], notes=[why])
-        scores, notes = [], []
-        for name, side, own, graph in zip("AB", pair, stages, graphs, strict=True):
-            assert graph is not None
-            if own is None:
-                notes.append(f"{name}'s source model is not here, so only labels can pair the two.")
-            is_fed_alike = own or all(self.a.recipe.get(k) == self.b.recipe.get(k) for k in ("inputs", "tokenizer"))
-            is_alike = own or (is_fed_alike and graphs[0] and graphs[1] and _ports(graphs[0]) == _ports(graphs[1]))
-            scores.append(_scores(name, side, graph, own or lead, all(stages)) if is_alike else Scores())
-        return Outcome(graphs, scores, lead.gate.scorer.metric, notes)
+        first, second = self._graph(self.a, resolvers[0]), self._graph(self.b, resolvers[1])
+        if (lead := stages[1] or stages[0]) and first and second:
+            with self._noting():
+                return self._paired([first, second], stages, lead)
+        elif lead:
+            self._obstacles.append(f"{'B' if first else 'A'} is a lock, and neither its model nor its build is here.")
+        why = self._obstacles[-1] if self._obstacles else "no recipe here leads to their model and to samples."
+        remedy = "" if lead else " --recipe and key=value say where those are."
+        return Outcome([first, second], notes=[f"Neither was run: {why}{remedy}"])
+
+    def _paired(self, graphs: list[Graph], stages: list[DataStages | None], lead: DataStages) -> Outcome:
+        """A side whose source model is not here is fed as the other is, if it takes the same."""
+        is_fed_alike = all(self.a.recipe.get(key) == self.b.recipe.get(key) for key in ("inputs", "tokenizer"))
+        can_share = is_fed_alike and _ports(graphs[0]) == _ports(graphs[1])
+        scores = [
+            _scores(name, side, graph, own or lead, all(stages)) if own or can_share else Scores()
+            for name, side, own, graph in zip("AB", (self.a, self.b), stages, graphs, strict=True)
+        ]
+        gone = (name for name, own in zip("AB", stages, strict=True) if own is None)
+        notes = [f"{name}'s source model is not here, so only labels can pair the two." for name in gone]
+        return Outcome([*graphs], scores, lead.gate.scorer.metric, notes)
+
+
+def _adapted(side: Side, base: Recipe, data: Recipe) -> Recipe | None:
+    """Where the side's record is the same as `base`'s, that has the values which the record withholds."""
+    content, written = base.model_dump(), privacy.portable(base)
+    content |= data.model_dump(include={"calibration", "validation"})
+    content["python_path"] += data.python_path
+    content["validation"]["enabled"] = True
+    for keys in _SHAPING:
+        if (own := value_at(side.recipe, keys)) != value_at(written, keys) or keys[0] == "calibration":
+            put(content, keys, own)
+    with suppress(ValidationError):
+        return Recipe.model_validate(content)
+    return None
 
 
 def _ports(graph: Graph) -> list[Any]:

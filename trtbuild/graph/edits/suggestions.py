@@ -84,7 +84,7 @@ def _layouts(seen: Feed, is_named: bool) -> Iterator[tuple[list[str], dict[str, 
 
 def _plain_names(graph: Graph, with_outputs: bool) -> Iterator[Suggestion]:
     """Hydra cannot address a name such as `input.1`, and one such as `443` changes with the next export."""
-    new = {}
+    new: dict[str, str] = {}
     for stem, side in (("input", graph.inputs), ("output", graph.outputs if with_outputs else [])):
         numbered = enumerate(each.name for each in side)
         new |= {
