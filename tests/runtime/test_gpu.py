@@ -19,6 +19,7 @@ from kit import (
     calibrated,
     chain,
     classifier,
+    constants,
     contents,
     convnet,
     graph,
@@ -351,7 +352,8 @@ def test_ops_that_older_parsers_lack_and_sums_that_would_overflow_are_right(proj
 
 def test_an_exports_runner_passes_its_engine_and_fails_another_models(project):
     project.write(target="tensorrt").build("precision.default=fp16", "target.measure=false")
-    assert project.cli("export", project.out, "trtexec", "-o", folder := project.folder / "device").code == 0
+    folder = project.folder / "device"
+    assert project.cli("export", project.out, "trtexec", "-o", folder).code == 0
     said = on_the_device(folder)
     assert said.returncode == 0 and "Engine: passed" in said.stdout and "99th percentile" in said.stdout, said.stderr
     assert verified(project, "--engine", folder / "model.engine").code == 0
@@ -364,7 +366,8 @@ def test_an_exports_runner_fails_a_table_with_one_scale_ruined(project, runtime)
     if not runtime.is_weakly_typed(False):
         pytest.skip(f"{runtime} reads no table")
     project.write(chain(3)).build()
-    assert project.cli("export", project.out, "trtexec", "-o", folder := project.folder / "device").code == 0
+    folder = project.folder / "device"
+    assert project.cli("export", project.out, "trtexec", "-o", folder).code == 0
     assert on_the_device(folder, "--from-table", "--output", folder / "right.engine").returncode == 0
     written = table.read(folder / "calibration.table")
     (folder / "calibration.table").write_text(table.render(written.header, {**written.scales, "t1": 1e-3}))
@@ -380,3 +383,17 @@ def test_builder_settings_are_taken_and_kernel_timings_kept(project, runtime):
     if first:  # With the FP16 kernels' still among them.
         alone = project.build(*settings, "cache_dir=empty", "output_dir=alone").output_dir / "timing.cache"
         assert (project.out / "timing.cache").stat().st_size > alone.stat().st_size
+
+
+@pytest.mark.here
+def test_load_keeps_a_growing_state_on_the_gpu(project):
+    body = "h = MatMul(x, w)  present = Concat<axis=1>(past, h)  y = ReduceMean<axes=[1]>(present)"
+    signature = "(float[1,1,16] x, float[1,p,16] past) => (float[1,1,16] y, float[1,q,16] present)"
+    past = {"state_of": "present", "shape": {"min": [1, 0, 16], "opt": [1, 4, 16], "max": [1, 16, 16]}}
+    model, settings = graph(signature, body, w=(16, 16)), {"calibration": {}, "validation": {"enabled": False}}
+    project.write(model, inputs={"past": past}, target="tensorrt", **settings)
+    engine, steps = trtbuild.load(project.build("precision.default=fp32").output_dir), normal(6, 1, 1, 16)
+    means = (steps @ constants(model)["w"]).cumsum(axis=0) / np.arange(1, 7).reshape(6, 1, 1, 1)
+    for _ in range(2):
+        assert sqnr(means, np.stack([engine(x)["y"] for x in steps])) > 50
+        engine.reset()

@@ -22,4 +22,4 @@ def load(build: str | os.PathLike[str]) -> Engine:
     plugins = [
         {**vars(each), "library": each.library and str(folder.absolute() / each.library)} for each in record.plugins
     ]
-    return Engine(folder / manifest.ENGINE, record.runtime.name, plugins)
+    return Engine(folder / manifest.ENGINE, record.runtime.name, plugins, record.states)

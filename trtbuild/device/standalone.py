@@ -14,7 +14,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from trtbuild.device import backend, builder, errors, generations, timing, wire
+from trtbuild.device import backend, builder, cuda, errors, generations, timing, wire
 from trtbuild.device.agreement import Agreement, retyped
 from trtbuild.device.engine import Engine
 from trtbuild.device.errors import Failure
@@ -85,6 +85,8 @@ def judged(engine: Any, job: Any) -> tuple[list[str], float | None]:
 def _run(archive: Path, arguments: argparse.Namespace) -> None:
     with zipfile.ZipFile(archive) as files, files.open(JOB) as stream:
         job = wire.receive(stream)
+    if not arguments.engine and cuda.gpu() is None:
+        raise Failure("There is no NVIDIA GPU here, or no driver for it. Run this on the device.")
     tensorrt, folder = backend.Backend(next(iter(backend.installed()), generations.FULL)), archive.parent
     tensorrt.load_plugins(
         [{**each, "library": each["library"] and folder / each["library"]} for each in job["plugins"]]

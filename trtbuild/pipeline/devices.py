@@ -52,7 +52,7 @@ class Gpu:
     def _tools(self) -> host.Toolchain | str:
         """The TensorRT that runs engines here, or why there is none."""
         try:
-            tools = host.toolchain(Target(runtime=self._recipe.target.runtime), False, self._context.store)
+            tools = host.toolchain(Target(runtime=self._recipe.target.runtime), (), self._context.store)
         except EngineError as error:
             return str(error)
         return tools.cannot_run or tools

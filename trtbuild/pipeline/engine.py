@@ -11,7 +11,7 @@ from trtbuild.cache import store
 from trtbuild.cache.watching import VARIABLE, digest_of
 from trtbuild.data import shapes
 from trtbuild.device.weak import Weak
-from trtbuild.formats import FP8, INT8
+from trtbuild.formats import INT8
 from trtbuild.pipeline.constraints import Constraints
 from trtbuild.pipeline.libraries import Libraries
 from trtbuild.pipeline.model import Source
@@ -54,7 +54,7 @@ class TensorRt:
 
     @cached_property
     def toolchain(self) -> host.Toolchain:
-        tools = host.toolchain(self._recipe.target, FP8 in self._recipe.precision.used, self.context.store)
+        tools = host.toolchain(self._recipe.target, self._recipe.precision.used, self.context.store)
         raise_all([*tools.api.refusals(self._options, tools.dla_cores), *self._faults_with(tools)])
         return tools
 
@@ -63,9 +63,6 @@ class TensorRt:
             if not form.in_tensorrt8 and tools.api.is_weakly_typed("dla_core" in self._options):
                 who = "DLA" if "dla_core" in self._options else tools.api
                 yield f"{who} has no {form.name.upper()}. Use {' or '.join(form.instead)} in `precision`."
-        ranges = [(name, low, high) for each in self.profiles for name, (low, _, high) in each.items()]
-        if "dla_core" in self._options and (name := next((n for n, low, high in ranges if low != high), None)):
-            yield f"target.builder.dla_core: DLA takes no range of shapes. Give inputs.{name}.shape one shape."
 
     @property
     def _is_weakly_typed(self) -> bool:

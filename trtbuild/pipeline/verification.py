@@ -76,7 +76,8 @@ def verify(
         return engine_check.cases_for(pairs[:most], tensorrt.profiles, reference)
 
     runner, unordered, roles = runner_for(tensorrt, engine), traits.value.unordered_outputs, gate.testbed.roles.value
-    verdict, latency = engine_check.check(runner, cases(), unordered, gate.min_sqnr, measure, roles=roles)
+    stateful = gate.testbed.on_own_state(runner, tensorrt.profiles)
+    verdict, latency = engine_check.check(stateful, cases(), unordered, gate.min_sqnr, measure, roles=roles)
     verdict = dataclasses.replace(verdict, samples=min(verdict.samples, samples.count))
     if verdict.passed is False:
         return Verified(verdict, diagnosis=_diagnose(tensorrt, typed, gate, cases(2)))

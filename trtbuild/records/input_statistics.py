@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from trtbuild.records import made_up_pictures
 from trtbuild.records.interface import Feed, Port
 from trtbuild.support.packing import dtype_named
 
@@ -49,6 +50,10 @@ class InputStatistics:
     def draw(self, shape: tuple[int, ...], dtype: np.dtype, random: "np.random.Generator") -> np.ndarray:
         if self.constant is not None:
             return np.resize(self.constant, shape).astype(dtype)
+        channels = made_up_pictures.channel_axis(shape)
+        if dtype == np.uint8 and channels and self.high > 1:
+            pixels = 0.5 + made_up_pictures.painted(shape, channels, random) / 4
+            return np.asarray(self.low + (self.high - self.low) * pixels.clip(0, 1), dtype)
         if dtype.kind in "iub":
             whole = random.integers(int(self.low), int(self.high), shape, endpoint=True)
             is_mask = self.high == 1 and shape
@@ -56,8 +61,12 @@ class InputStatistics:
         fits = self.axis and shape[self.axis : self.axis + 1] == (len(self.means),)
         along = [-1 if axis == self.axis else 1 for axis in range(len(shape))]
         mean, spread = (np.reshape(each, along) if fits else np.mean(each) for each in (self.means, self.spreads))
-        layers = [random.standard_normal(shape), *(_drift(shape, steps, self.axis, random) for steps in _STRETCHES)]
-        return np.asarray((mean + spread * sum(layers) / np.sqrt(len(layers))).clip(self.low, self.high), dtype)
+        if channels:
+            values = made_up_pictures.painted(shape, channels, random)
+        else:
+            layers = [random.standard_normal(shape), *(_drift(shape, each, self.axis, random) for each in _STRETCHES)]
+            values = sum(layers) / np.sqrt(len(layers))
+        return np.asarray((mean + spread * values).clip(self.low, self.high), dtype)
 
 
 def _rough(values: Sequence[float] | np.ndarray) -> list[float]:

@@ -15,6 +15,7 @@ from trtbuild.runtime import host
 from trtbuild.support.errors import InputError, nearest, raise_all
 
 _ORT_DOMAINS = ("com.microsoft", "com.microsoft.nchwc", "com.ms.internal.nhwc")
+_GONE_IN_11 = ("BatchedNMS_TRT", "BatchedNMSDynamic_TRT", "EfficientNMS_ONNX_TRT", "NMS_TRT", "NMSDynamic_TRT")
 _ORT_OPS = ("SimplifiedLayerNormalization",)  # It has no domain.
 
 
@@ -106,6 +107,25 @@ def require_buildable(chain: Chain) -> None:
     raise_all(faults + (traits.half_faults if recipe.precision.default != "fp32" else []))
     if traits.rtx_faults and recipe.target.engine and chain.tensorrt.toolchain.name == host.RTX:
         raise_all(traits.rtx_faults)
+    if recipe.target.engine:
+        raise_all([*_dla_faults(chain), *_plugin_faults(chain)])
+
+
+def _dla_faults(chain: Chain) -> list[str]:
+    if chain.recipe.target.builder.dla_core is None:
+        return []
+    ranged = {name for each in chain.tensorrt.profiles for name, (low, _, high) in each.items() if low != high}
+    return [
+        f"target.builder.dla_core: DLA takes no range of shapes. Give inputs.{n}.shape one." for n in sorted(ranged)
+    ]
+
+
+def _plugin_faults(chain: Chain) -> list[str]:
+    stock_ops = [op for op, plugin in chain.source.plugins.items() if not plugin.library and op in _GONE_IN_11]
+    if not stock_ops or (tools := chain.tensorrt.toolchain).name != host.FULL or tools.api.release < (11,):
+        return []
+    remedy = "Cut the model before it and use the `nms` edit, or build with TensorRT 10."
+    return [f"{tools.api} has no {op}, which was removed in 11.0. {remedy}" for op in stock_ops]
 
 
 def require_timing(chain: Chain, data: Data) -> None:

@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from functools import cache
 
@@ -10,12 +11,14 @@ from trtbuild.device import cuda, generations
 from trtbuild.device.generations import FULL as FULL
 from trtbuild.device.generations import RTX as RTX
 from trtbuild.device.system import System, system
+from trtbuild.formats import FORMATS, NumberFormat
 from trtbuild.recipe.target import Target
 from trtbuild.runtime.worker import Python, Session, Unreachable
 from trtbuild.support.errors import EngineError, InputError
 
 _RTX_CAPABILITIES = {"7.5": "SM75", "8.0": "SM80", "8.6": "SM86", "8.9": "SM89", "12.0": "SM120", "12.1": "SM121"}
-_RTX_FP8 = ["SM89", "SM120", "SM121"]
+# The GPUs to build for where none is named, if the graph has that format. The first that applies holds.
+_RTX_HAVING = {"nvfp4": ["SM120"], "fp8": ["SM89", "SM120", "SM121"]}
 
 
 @dataclass(frozen=True)
@@ -117,6 +120,9 @@ def ability(runtime: str, python: Python = ()) -> Ability | None:
     if there.gpu is None:
         why = "target.python finds no NVIDIA GPU" if python else "there is no NVIDIA GPU here"
         return Ability(version, runtime == RTX, False, why)
+    if runtime == FULL and float(there.gpu.capability) < 7.5 and generations.Ten(version).release >= (10, 5):
+        why = f"TensorRT has had no kernels for {there.gpu.name} since 10.5: install 10.4 or older"
+        return Ability(version, False, False, why)
     return _tried(runtime, python, version)
 
 
@@ -153,7 +159,7 @@ def _known_ability(runtime: str, python: Python, cache: store.Store) -> Ability 
     return found
 
 
-def toolchain(target: Target, uses_fp8: bool, cache: store.Store) -> Toolchain:
+def toolchain(target: Target, formats: Collection[NumberFormat], cache: store.Store) -> Toolchain:
     python, here = target.command, machine(target.command).gpu
     is_this_gpu = here is not None and target.compute_capability in (None, here.capability)
     full = _known_ability(FULL, python, cache) if target.runtime != "rtx" else None
@@ -171,7 +177,7 @@ def toolchain(target: Target, uses_fp8: bool, cache: store.Store) -> Toolchain:
             "Run `pip install tensorrt-rtx` (Linux and Windows; needs no GPU), "
             "or use target=onnx to stop at the quantized graph."
         )
-    tools = _rtx_toolchain(target, uses_fp8, rtx, here if is_this_gpu else None, here)
+    tools = _rtx_toolchain(target, formats, rtx, here if is_this_gpu else None, here)
     if here and is_this_gpu and target.runtime == "auto" and tools.cannot_run:
         raise EngineError(
             f"The GPU at hand, {here.name}, could not run the engine: {tools.cannot_run}"
@@ -181,7 +187,9 @@ def toolchain(target: Target, uses_fp8: bool, cache: store.Store) -> Toolchain:
     return tools
 
 
-def _rtx_toolchain(target: Target, uses_fp8: bool, rtx: Ability, aimed_at: Gpu | None, here: Gpu | None) -> Toolchain:
+def _rtx_toolchain(
+    target: Target, formats: Collection[NumberFormat], rtx: Ability, aimed_at: Gpu | None, here: Gpu | None
+) -> Toolchain:
     is_portable = here is not None and here.capability in _RTX_CAPABILITIES and here.capability != "7.5"
     if aimed_at and rtx.can_run and not is_portable:
         return Toolchain(RTX, rtx.version, ["CURRENT"], aimed_at.name, "")
@@ -191,7 +199,8 @@ def _rtx_toolchain(target: Target, uses_fp8: bool, rtx: Ability, aimed_at: Gpu |
             "that GPU with full TensorRT (target.python), or set target.engine=false and use "
             "`trtbuild export BUILD trtexec`."
         )
-    capabilities = [_RTX_CAPABILITIES[target.compute_capability]] if target.compute_capability else _RTX_FP8 * uses_fp8
+    having = next((gpus for name, gpus in _RTX_HAVING.items() if FORMATS[name] in formats), [])
+    capabilities = [_RTX_CAPABILITIES[target.compute_capability]] if target.compute_capability else having
     suits = here is not None and (not capabilities or _RTX_CAPABILITIES.get(here.capability) in capabilities)
     return Toolchain(
         RTX, rtx.version, capabilities, None, rtx.obstacle or ("" if suits else "the engine is for another GPU")
