@@ -1,6 +1,7 @@
 """Exporting models that give their answer in one call."""
 
 from collections.abc import Callable, Iterator
+from inspect import signature
 from typing import Any
 
 from trtbuild.exporters import loading, tracing
@@ -57,7 +58,8 @@ def _export_for_text(model: Any, answer: Callable[[Tensors], Any], tokenizer: An
     mask = torch.ones(2, 16, dtype=torch.int64)
     mask[1, 8:] = 0  # With nothing masked, tracing may leave the masking out.
     traced = dict(zip(_TOKEN_INPUTS, (torch.ones_like(mask), mask, torch.zeros_like(mask)), strict=True))
-    inputs = {key: value for key, value in traced.items() if key in pairs}
+    body = next(each for each in model.modules() if hasattr(each, "main_input_name"))
+    inputs = {key: value for key, value in traced.items() if key in pairs and key in signature(body.forward).parameters}
 
     def trial(run: Run) -> Iterator[tuple[str, Any, Any]]:
         for tokens in (pairs, dict(tokenizer(sentences[1:2], return_tensors="pt"))):

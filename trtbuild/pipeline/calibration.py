@@ -13,9 +13,8 @@ from trtbuild.pipeline.devices import Workload
 from trtbuild.pipeline.model import Model
 from trtbuild.pipeline.per_sample import PerSample
 from trtbuild.pipeline.stage import Stage
-from trtbuild.quantize.plan import Tuned
 from trtbuild.recipe.schema import Algorithm
-from trtbuild.recovery.results import Tuning
+from trtbuild.recovery.results import Rounding, Tuning
 
 
 @dataclass(frozen=True)
@@ -27,7 +26,7 @@ class Calibration:
     rtx_forms: bool  # Whether layers are wanted as TensorRT-RTX fuses them.
     statistics: Stage[Statistics] | None
     tuning: Stage[Tuning] | None
-    rounding: Stage[dict[str, Tuned]] | None  # Of the weights in blocks.
+    rounding: Stage[Rounding] | None  # Of the weights in blocks.
 
     def measured(self) -> Statistics | None:
         """The statistics of the graph that is built: after smoothing, if there is any."""
@@ -70,7 +69,7 @@ def tune(model: Model, needs: Needs, statistics: Stage[Statistics], workload: Wo
 
 def round_in_blocks(
     model: Model, needs: Needs, statistics: Stage[Statistics], tuning: Stage[Tuning] | None, workload: Workload
-) -> dict[str, Tuned]:
+) -> Rounding:
     from trtbuild.graph.network import Network
     from trtbuild.quantize import weights
     from trtbuild.recovery import block_rounding

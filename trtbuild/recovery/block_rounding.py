@@ -10,7 +10,7 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from trtbuild.data.samples import SampleSet
-from trtbuild.formats import FORMATS, NumberFormat
+from trtbuild.formats import FORMATS, FP8, NumberFormat
 from trtbuild.graph.executor import Executor, Part, Values, advanced
 from trtbuild.graph.layers import Layer
 from trtbuild.graph.network import Network
@@ -19,6 +19,7 @@ from trtbuild.kernels import loader
 from trtbuild.quantize import blocks, weights
 from trtbuild.quantize.plan import Tuned
 from trtbuild.recovery import gptq
+from trtbuild.recovery.results import Rounding
 from trtbuild.support import parallel, progress
 
 _SPAN = 4096  # The most inputs whose correlations are used together. Memory grows with its square.
@@ -36,9 +37,9 @@ def round_in_blocks(
     samples: SampleSet,
     references: Mapping[str, Reference],
     workers: int,
-) -> dict[str, Tuned]:
+) -> Rounding:
     """`wanted` has each layer's format and block size, and `shapes` its input's shape in the first sample."""
-    graph, layers, tuned = network.graph, [network.layers[name] for name in wanted], {}
+    graph, layers, tuned = network.graph, [network.layers[name] for name in wanted], Rounding()
     ends = [each.node.output[0] for each in layers]
     executor = Executor(graph.with_(outputs=[]), references, ends, starts=set(wanted), loads=False)
     alive = _feeds(samples, layers, shapes)
@@ -52,7 +53,9 @@ def round_in_blocks(
                     seen = layer.activation, _feedbacks(layer, [each[layer.activation] for each in alive], workers)
                 form, matrix = FORMATS[precision], blocks.columns(layer, graph.array(layer.weight))
                 codes, scales = _rounded(matrix, seen[1], form, size, workers)
-                tuned[name] = Tuned(blocks.columns(layer, codes), blocks.columns(layer, scales), None, False)
+                tuned[name] = {precision: Tuned(*(blocks.columns(layer, e) for e in (codes, scales)), None, False)}
+                if form.has_block_inputs:
+                    tuned[name][FP8.name] = _in_fp8(layer, matrix, seen[1], workers)
                 advance()
                 if len(tuned) == len(wanted):
                     break
@@ -104,14 +107,36 @@ def _rounded(
     clips = _CLIPS if form.is_integer else _FLOAT_CLIPS
     largest = float(weights.largest_magnitude(matrix) * clips[0] / form.largest_code)
 
-    def of_outputs(start: int) -> tuple[np.ndarray, np.ndarray]:
-        some = np.ascontiguousarray(matrix[:, start : start + _OUTPUTS_A_TASK])
+    def best_scales(some: np.ndarray) -> np.ndarray:
         plain = blocks.peaks(some, size) / np.float32(form.largest_code)
         tried = blocks.storable(clips[:, None, None] * plain, form, largest)
         errors = np.zeros_like(tried)
         loader.call("block_errors", some, energies, tried, errors, gptq.grid_of(form), *tried.shape, size)
-        scales = np.take_along_axis(tried, errors.argmin(axis=0)[None], 0)[0]
-        spread, spans = scales.repeat(size, axis=0), range(0, len(some), _SPAN)
+        return np.take_along_axis(tried, errors.argmin(axis=0)[None], 0)[0]
+
+    return _compensated(matrix, feedbacks, form, best_scales, workers)
+
+
+def _in_fp8(layer: Layer, matrix: np.ndarray, feedbacks: list[gptq.Feedback], workers: int) -> Tuned:
+    """For recovery to raise the layer to. Without compensation, FP8 can be worse than 4 bits with it."""
+
+    def by_channel(some: np.ndarray) -> np.ndarray:
+        return np.maximum(blocks.peaks(some, len(some)) / np.float32(FP8.largest_code), weights.LEAST_SCALE)
+
+    codes, scales = _compensated(matrix, feedbacks, FP8, by_channel, workers)
+    return Tuned(blocks.columns(layer, codes), scales[0], None, False)
+
+
+def _compensated(
+    matrix: np.ndarray,
+    feedbacks: list[gptq.Feedback],
+    form: NumberFormat,
+    scales_for: Callable[[np.ndarray], np.ndarray],
+    workers: int,
+) -> tuple[np.ndarray, np.ndarray]:
+    def of_outputs(start: int) -> tuple[np.ndarray, np.ndarray]:
+        scales = scales_for(some := np.ascontiguousarray(matrix[:, start : start + _OUTPUTS_A_TASK]))
+        spread, spans = scales.repeat(len(some) // len(scales), axis=0), range(0, len(some), _SPAN)
         codes = [
             each.codes(some[None, first : first + _SPAN], form, spread[None, first : first + _SPAN])[0]
             for first, each in zip(spans, feedbacks, strict=True)

@@ -19,7 +19,7 @@ from trtbuild.quantize.precision import Assigner, Demotions
 from trtbuild.quantize.rectified import unsigned_tensors
 from trtbuild.quantize.speed import costs_for
 from trtbuild.recipe.schema import Precisions
-from trtbuild.recovery.results import Tuning
+from trtbuild.recovery.results import Rounding, Tuning
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Planner:
     measured: Statistics | None
     timing: Timing
     rtx_forms: bool
-    rounding: Mapping[str, Tuned]
+    rounding: Rounding
 
     @cached_property
     def _assigner(self) -> Assigner:
@@ -65,7 +65,7 @@ class Planner:
         steps |= {name: self.scales.multiplied[name] for name in smooth}
         rounded = sorted({*tuning.layers, *tuning.multiplied_layers} if tuning else ())
         tuned = {n: self._tuned(tuning, n, smooth, steps) for n in rounded if tuning and layers[n].quantized}
-        tuned |= {name: self.rounding[name] for name in blocks if name in self.rounding}
+        tuned |= {n: forms[layers[n].precision] for n, forms in self.rounding.items() if layers[n].format.is_quantized}
         used = sorted({self.network.layers[name].activation for name, each in tuned.items() if each.multiplied})
         return Plan(
             layers=layers,

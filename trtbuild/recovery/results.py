@@ -7,6 +7,8 @@ import numpy as np
 from trtbuild.calibration.statistics import Histogram, Statistics
 from trtbuild.quantize.plan import Multiplier, Rescale, Tuned
 
+Rounding = dict[str, dict[str, Tuned]]  # For each layer with a weight in blocks: in each precision that it may get.
+
 
 @dataclass(frozen=True)
 class Rounded:
