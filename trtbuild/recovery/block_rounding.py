@@ -53,7 +53,9 @@ def round_in_blocks(
                     seen = layer.activation, _feedbacks(layer, [each[layer.activation] for each in alive], workers)
                 form, matrix = FORMATS[precision], blocks.columns(layer, graph.array(layer.weight))
                 codes, scales = _rounded(matrix, seen[1], form, size, workers)
-                tuned[name] = {precision: Tuned(*(blocks.columns(layer, e) for e in (codes, scales)), None, False)}
+                tuned[name] = {
+                    precision: Tuned(blocks.columns(layer, codes), blocks.columns(layer, scales), None, False)
+                }
                 if form.has_block_inputs:
                     tuned[name][FP8.name] = _in_fp8(layer, matrix, seen[1], workers)
                 advance()

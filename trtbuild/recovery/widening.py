@@ -7,8 +7,6 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-import numpy as np
-
 from trtbuild.quantize.plan import Plan
 from trtbuild.quantize.writer import typed_graph
 from trtbuild.records.diagnosis import WORST, Diagnosis
@@ -31,6 +29,22 @@ class _Step:
     left: float
 
 
+@dataclass
+class _Ladder:
+    """One part's steps, of which the first are taken."""
+
+    cost: float
+    steps: list[_Step]
+    taken: int = 0
+
+    def noise(self, more: int = 0) -> float:
+        return self.cost * math.prod(each.left for each in self.steps[: self.taken + more])
+
+    def worth(self) -> float:
+        """Of the next step: the noise that it removes for each byte."""
+        return (self.noise() - self.noise(1)) / self.steps[self.taken].bytes if self.steps[self.taken :] else 0
+
+
 @dataclass(frozen=True)
 class Widening:
     simulator: Simulator
@@ -40,27 +54,27 @@ class Widening:
     effort: int = 0  # As for `Search`.
 
     def run(self) -> Recovered:
-        choices, least, first = Choices(), least_for(self.min_sqnr, self.effort), Diagnosis()
-        plan, noises, steps = self.plan_with(choices), np.zeros(0), list[list[_Step]]()
-        sensitivity, shares = Sensitivity(self.simulator), noises
+        """Layers are ranked once. A plan that falls short lowers the noise to aim at, and all is chosen anew."""
+        plan, least, ranking = self.plan_with(Choices()), least_for(self.min_sqnr, self.effort), Diagnosis()
+        ladders = list[_Ladder]()
         for _ in range(_ROUNDS):
             comparison = self.simulator.compare(typed_graph(self.simulator.network.graph, plan), "Trying a plan")
             if gate.verdict_on(comparison, least).passed:
                 break
-            if not first.parts:
-                first = sensitivity.of(plan, comparison, PROBE_PASSES)
-                noises = np.array([part.cost for part in first.parts])
-                shares = noises / max(noises.sum(), 1e-300)
-                steps = [list(self._steps(plan, part.nodes)) for part in first.parts]
-            quality = gate.quality(comparison, 0)
+            if not ladders:
+                ranking = Sensitivity(self.simulator).of(plan, comparison, PROBE_PASSES)
+                ladders = [_Ladder(part.cost, list(self._steps(plan, part.nodes))) for part in ranking.parts]
+            noise, quality = sum(each.noise() for each in ladders), gate.quality(comparison, 0)
             if math.isfinite(quality):
-                enough = noises.sum() * 10 ** (min(quality - least - 0.25, -0.5) / 10)
+                enough = noise * 10 ** (min(quality - least - 0.25, -0.5) / 10)
             else:  # The parts that make it so, or else the worst one.
-                enough = min(WORST / 100, noises.sum() * 0.999)
-            if not _buy(steps, noises, enough, shares, choices):
+                enough = min(WORST / 100, noise * 0.999)
+            before = [each.taken for each in ladders]
+            _climb(ladders, enough)
+            if before == [each.taken for each in ladders]:
                 break
-            plan = self.plan_with(choices)
-        return Recovered(plan, first)
+            plan = self.plan_with(_choices(ladders))
+        return Recovered(plan, ranking)
 
     def _steps(self, plan: Plan, nodes: list[str]) -> Iterator[_Step]:
         """Those that are open to one part, in order."""
@@ -75,18 +89,27 @@ class Widening:
             yield _Step(wide, "fp32", 2 * count + _LEAST_BYTES, 0)
 
 
-def _buy(steps: list[list[_Step]], noises: np.ndarray, enough: float, shares: np.ndarray, choices: Choices) -> bool:
-    """Take steps, each part's in order, until `noises` add up to `enough`. False if there are none to take."""
-    has_bought = False
-    while (excess := noises.sum() - enough) > 0:
-        pairs = zip(noises, steps, strict=True)
-        worths = [min(noise * (1 - own[0].left), excess) / own[0].bytes if own else 0 for noise, own in pairs]
-        if not worths[index := int(np.argmax(worths))]:
-            break
-        step, why = steps[index].pop(0), f"it caused {shares[index]:.1%} of the error at the outputs"
-        if step.precision:
-            choices.demotions |= dict.fromkeys(step.nodes, (step.precision, f"recovery: {why}"))
-        else:
-            choices.widened |= dict.fromkeys(step.nodes, f"recovery: 8 bits, because {why}")
-        noises[index], has_bought = noises[index] * step.left, True
-    return has_bought
+def _climb(ladders: list[_Ladder], enough: float) -> None:
+    """Take the steps that are worth most until the noise is `enough`, and give back those that were then not needed."""
+    order = list[_Ladder]()
+    for each in ladders:
+        each.taken = 0
+    while sum(each.noise() for each in ladders) > enough and (best := max(ladders, key=_Ladder.worth)).worth():
+        best.taken += 1
+        order.append(best)
+    spare = enough - sum(each.noise() for each in ladders)
+    for each in reversed(order):
+        if (back := each.noise(-1) - each.noise()) <= spare:
+            each.taken, spare = each.taken - 1, spare - back
+
+
+def _choices(ladders: list[_Ladder]) -> Choices:
+    choices, total = Choices(), sum(each.cost for each in ladders)
+    for each in ladders:
+        why = f"it caused {each.cost / total:.1%} of the error at the outputs"
+        for step in each.steps[: each.taken]:
+            if step.precision:
+                choices.demotions |= dict.fromkeys(step.nodes, (step.precision, f"recovery: {why}"))
+            else:
+                choices.widened |= dict.fromkeys(step.nodes, f"recovery: 8 bits, because {why}")
+    return choices
