@@ -85,13 +85,14 @@ def judged(engine: Any, job: Any) -> tuple[list[str], float | None]:
 def _run(archive: Path, arguments: argparse.Namespace) -> None:
     with zipfile.ZipFile(archive) as files, files.open(JOB) as stream:
         job = wire.receive(stream)
-    if not arguments.engine and cuda.gpu() is None:
+    given = arguments.engine and arguments.engine.read_bytes()
+    if cuda.gpu() is None:
         raise Failure("There is no NVIDIA GPU here, or no driver for it. Run this on the device.")
     tensorrt, folder = backend.Backend(next(iter(backend.installed()), generations.FULL)), archive.parent
     tensorrt.load_plugins(
         [{**each, "library": each["library"] and folder / each["library"]} for each in job["plugins"]]
     )
-    plan = arguments.engine.read_bytes() if arguments.engine else _built(tensorrt, folder, job, arguments)
+    plan = given if arguments.engine else _built(tensorrt, folder, job, arguments)
     output = arguments.output or folder / "model.engine"
     if job["obstacle"]:
         unchecked = "" if arguments.engine else f" It is in {output}.unchecked."

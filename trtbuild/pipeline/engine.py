@@ -105,7 +105,7 @@ class TensorRt:
         key = store.key_of(tools.name, tools.version, tools.built_on, self._source.file)
         kept = cache.get("timings", key, File) if tools.api.times_kernels else None
         settings = {"profiles": self.profiles, "capabilities": tools.capabilities, "options": self._options}
-        with worker.Session(self.python, addresses.VARIABLES if self._fixed_heap else ()) as session:
+        with worker.Session(self.python, addresses.variables() if self._fixed_heap else ()) as session:
             if trace := None if self.python else self.libraries.trace:
                 session.ask_local("watched:begin", python_path=self.python_path)
             session.start(tools.name, self.libraries.requests(int8_ops), self.python_path)

@@ -12,8 +12,11 @@ SEEN_WITH = ("1.6.1.120", "1.7.1.116")  # The releases whose engines it was seen
 # main heap, and short-lived strings of varying length would move what follows them.
 TUNABLES = "glibc.malloc.arena_max=256:glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0"
 _SERIAL = "-thread_pool_serialize=on"  # The compiler's pool would race the builder to free each task.
-# For the process that builds: each variable, what joins two settings in it, and ours, which follows the user's own.
-VARIABLES = [("GLIBC_TUNABLES", ":", TUNABLES), (COMPILER_OPTIONS, " ", _SERIAL)]
+
+
+def variables() -> list[tuple[str, str, str]]:
+    """For the process that builds: each variable, what joins two settings in it, and ours, to follow the user's own."""
+    return [("GLIBC_TUNABLES", ":", TUNABLES), (COMPILER_OPTIONS, " ", _SERIAL)]
 
 
 def obstacle(version: str, system: System) -> str:
