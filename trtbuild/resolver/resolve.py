@@ -58,7 +58,7 @@ class Resolver:
     def _is_for_rtx(self) -> bool:
         """It does not ask the chain, whose toolchain is checked against the edited model."""
         target, store = self.recipe.target, self.context.store
-        runtime = self._built_by or (host.toolchain(target, False, store).name if target.engine else "")
+        runtime = self._built_by or (host.toolchain(target, (), store).name if target.engine else "")
         return target.runtime == "rtx" or runtime == host.RTX
 
     @cached_property

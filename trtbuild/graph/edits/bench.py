@@ -99,7 +99,7 @@ class Bench:
     def require(self, graph: Graph, cases: Iterable[Case]) -> bool:
         """Returns whether there was a case. Only edits that change no node may have none."""
         run = None
-        for case in cases:
+        for case in list(cases):  # So that the graph before is no longer loaded.
             run = run or self.runner(graph, case.expected)
             for name, got in run(case.feed).items():
                 if fault := difference(case.expected[name], got):
