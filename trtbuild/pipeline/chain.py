@@ -30,7 +30,7 @@ from trtbuild.pipeline.stage import Known, Stage
 from trtbuild.quantize.plan import Timing
 from trtbuild.recipe.schema import Precisions, Recipe
 from trtbuild.records.diagnosis import Diagnosis
-from trtbuild.records.manifest import Manifest
+from trtbuild.records.manifest import Manifest, pins_of
 from trtbuild.runtime import host
 from trtbuild.support.content import File
 
@@ -58,7 +58,8 @@ class Chain:
         roles = self.stage("roles", infer_roles, self.model, reference, sets, recipe.outputs, is_narrow)
         judged = gate.Gate(Testbed(validation, reference, roles), Scorer(reference, recipe), recipe.validation.min_sqnr)
         few = (chosen.calibration or chosen.validation).first(data.SAMPLES_FOR_STATISTICS)
-        inputs = self.stage("inputs", data.describe_inputs, few if recipe.target.engine else SampleSet(), interface)
+        few = few if recipe.target.engine or recipe.validation.enabled else SampleSet()
+        inputs = self.stage("inputs", data.describe_inputs, few, interface)
         return DataStages(chosen, devices, Testbed(search, reference, roles), judged, inputs)
 
     def samples_check(self, chosen: Data) -> Stage[bool]:
@@ -123,7 +124,8 @@ class Chain:
     def engine(self, graph: typed.Typed, floating: str | None = None) -> Stage[engine.Built]:
         if floating:
             return self.stage("engine", engine.build_or_blame, self.tensorrt, graph, floating)
-        return self.stage("engine", engine.build_as_given, self.tensorrt, graph.files)
+        written = graph.written.value
+        return self.stage("engine", engine.build_as_given, self.tensorrt, written.files, pins_of(written.layers))
 
     def verification(self, on: DataStages, graph: typed.Typed, built: File) -> Stage[verification.Verified]:
         reads = self.tensorrt, built, graph, on.gate, self.traits, str(host.gpu()), self.recipe.target.measure
