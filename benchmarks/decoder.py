@@ -17,6 +17,7 @@ from common import HERE, WORK, manifest, row, trtbuild
 
 from trtbuild import load
 from trtbuild.exporters import decoders, loading
+from trtbuild.runtime.engine import Engine
 
 PROMPTS = ("The ferry to the island leaves at", "In 1969, the first people", "To make bread, you need")
 NEW_TOKENS = 48
@@ -41,8 +42,9 @@ def was_run(label: str) -> bool:
     return record["engine_verified"]
 
 
-def greedy(prompt: list[int]) -> list[int]:
-    engine, made, tokens = load(WORK / "out"), [], prompt
+def greedy(engine: Engine, prompt: list[int]) -> list[int]:
+    made, tokens = [], prompt
+    engine.reset()
     while len(made) < NEW_TOKENS:
         tokens = [int(engine(input_ids=np.array([tokens]))["logits"][0, -1].argmax())]
         made += tokens
@@ -59,8 +61,11 @@ def generate(name: str = "distilbert/distilgpt2", *overrides: str) -> None:
             "build", HERE.parent / "recipes/decoder.yaml", f"precision.default={precision}", *words, *overrides
         )
         row(f"{precision}, build", cost)
-        for prompt in map(tokenizer.encode, PROMPTS) if was_run(precision) else ():
-            made = greedy(prompt)
+        if not was_run(precision):
+            continue
+        engine = load(WORK / "out")
+        for prompt in map(tokenizer.encode, PROMPTS):
+            made = greedy(engine, prompt)
             with torch.no_grad():
                 logits = model(torch.tensor([prompt + made])).logits[0, len(prompt) - 1 : -1]
             gaps = logits.max(1).values - logits[range(NEW_TOKENS), made]
