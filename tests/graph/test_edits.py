@@ -50,7 +50,7 @@ def test_a_cut_removes_ops_that_cannot_be_run(project):
 def test_the_recipe_uses_the_new_names_even_for_the_edits_before_them(project):
     model = graph("(float[1,n] x) => (float[1,4] y)", "y = MatMul(x, w)", w=(5, 4))
     edits = {"batch": 2}, {"rename": {"x": "y", "y": "scores"}}
-    edited(project, model, *edits, inputs={"y": {"shape": [2, 5]}}, **EXACT).build()
+    edited(project, model, *edits, inputs={"y*": {"shape": [2, 5]}}, **EXACT).build()
     np.testing.assert_allclose(
         run(project.built, [{"y": np.eye(2, 5, dtype="f")}])[0][0],
         onnx.numpy_helper.to_array(model.graph.initializer[0])[:2],

@@ -14,6 +14,7 @@ from trtbuild.pipeline.stage import Stage
 from trtbuild.recipe.model import Edit
 from trtbuild.recipe.schema import Input, Plugin, Recipe
 from trtbuild.records.edits import EditRecord
+from trtbuild.records.interface import Interface
 from trtbuild.records.manifest import MODEL
 from trtbuild.runtime.worker import scratch
 from trtbuild.support import progress
@@ -42,9 +43,12 @@ class Original:
         self._held: ModelFile | None = None
 
     @cached_property
+    def interface(self) -> Interface:
+        return self.file.context.stage("model", onnx_file.interface_of, self.file).value
+
+    @cached_property
     def key(self) -> Any:
-        context, file = self.file.context, self.file
-        beside = context.stage("model", onnx_file.interface_of, file).value.external_files
+        context, file, beside = self.file.context, self.file, self.interface.external_files
         code = {op: context.code.digests(name, f"plugins.{op}.reference") for op, name in self._references.items()}
         plugins = {op: plugin.model_dump(exclude={"library"}) for op, plugin in self.plugins.items()}
         return [file, list(map(file.digest_beside, beside)), file.verbatim, plugins, code]
@@ -135,7 +139,10 @@ class EditedFile(OnnxFile):
 
     def _inputs_at(self, index: int) -> dict[str, Input]:
         """The recipe has the engine's names, which later edits may give."""
-        inputs = self._recipe.inputs
+        names = [port.name for port in self._original.interface.inputs]
+        for step in self._edits:
+            names = [(step.rename or {}).get(name, name) for name in (*names, *(step.inputs or ()))]
+        inputs = {name: self._recipe.input(name) for name in (*self._recipe.inputs, *names)}
         for step in reversed(self._edits[index:]):
             was = {new: old for old, new in (step.rename or {}).items()}
             inputs = {was.get(name, name): entry for name, entry in inputs.items()}
