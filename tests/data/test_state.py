@@ -3,6 +3,7 @@
 import numpy as np
 import onnx
 import pytest
+import tokenizers
 from kit import calibrated, graph, normal, run
 
 import trtbuild
@@ -104,6 +105,23 @@ def test_padding_is_left_out_of_a_text(project):
     np.savez(project.folder / "data.npz", **decoder(project).data, attention_mask=mask.astype(np.int64))
     sequence = calibrated(project, "precision.default=fp32")[1].data.validation.sequences.samples[0]
     assert sum(step["input_ids"].size for step in sequence.steps()) == 9
+
+
+def test_a_tokenizers_padding_is_left_out_too(project):
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({str(number): number for number in range(128)}, "0"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    words.save(str(project.folder / "tokenizer.json"))
+    project.file("text.txt", "\n".join(f"{number} 1 2 3 4" for number in range(16)))
+    decoder(project, tokenizer={"path": "tokenizer.json", "length": 12}, calibration={"data": "text.txt"})
+    sequence = calibrated(project, "precision.default=fp32")[1].data.validation.sequences.samples[0]
+    assert [step["position_ids"].tolist() for step in sequence.steps()] == [[[0, 1]], [[2]], [[3]], [[4]]]
+
+
+def test_kept_samples_have_a_real_state_and_no_truth_for_the_next(project):
+    recurrent(project).build("validation.keep_samples=2", "precision.default=fp16", "target=ada")
+    kept = np.load(project.out / "samples.npz")
+    assert kept["1 in h"].any() and "1 out y" in kept and "1 out hn" not in kept
+    assert project.cli("check", project.recipe).code == 0
 
 
 def test_a_decoder_builds_with_an_empty_cache_and_rebuilds_from_its_lock(project):

@@ -52,6 +52,13 @@ def test_int4_has_whole_blocks_of_weights_and_no_pairs_on_activations(project):
     assert project.worst_sqnr(correlated(16, 2)) == pytest.approx(simulated_sqnr(project), abs=0.2)
 
 
+@pytest.mark.parametrize(("fallback", "dtype"), [("bf16", ml_dtypes.bfloat16), ("fp32", np.float32)])
+def test_int4_layers_compute_in_the_fallback(project, fallback, dtype):
+    perceptron(project, target="ada").build(f"precision.fallback={fallback}")
+    assert constants(project.built)[feeder_of(project.built, "MatMul_a", 1).input[1]].dtype == dtype
+    assert project.manifest["validation"]["sqnr_db"] > 20 and project.cli("explain", project.out).code == 0
+
+
 def test_the_block_size_is_a_setting(project):
     perceptron(project).build("precision.block_size=32")
     assert block_size_of(project.built, "MatMul_a") == 32

@@ -116,6 +116,9 @@ class Feeder:
         digests = [_digest(cell, dtype, record) for cell, dtype in distinct.items()]
         return digests[0] if len(digests) == 1 else files.sha256_of(digest.encode() for digest in digests)
 
+    def tokenized(self, record: Record) -> Feed:
+        return self.tokenizer(*(str(record.cells[key]) for key in self.texts)) if self.tokenizer and self.texts else {}
+
     def first_call(self, record: Record) -> Feed:
         return self.feed(record)
 
@@ -123,9 +126,7 @@ class Feeder:
         """One sample, with a batch axis of 1; or a whole call, as it was stored."""
         feed: dict[str, np.ndarray] = {}
         facts: dict[str, float] = {}
-        tokens = (
-            self.tokenizer(*(str(record.cells[key]) for key in self.texts)) if self.tokenizer and self.texts else {}
-        )
+        tokens = self.tokenized(record)
         for port in self.ports:
             if port.name in self.bound:
                 feed[port.name], found = self._from_cell(port, record.cells[self.bound[port.name]], record.where)

@@ -73,7 +73,7 @@ class SampleSet:
         return len({id(record) for sample in self.samples for record in sample.records})
 
     def first(self, count: int) -> "SampleSet":
-        return SampleSet(self.samples[:count], self.feeder, self.preparation)
+        return replace(self, samples=self.samples[:count])
 
     @property
     def loop(self) -> Loop | None:

@@ -92,8 +92,7 @@ class _TextFeeder(SequenceFeeder):
         made = (self.mask, *_POSITIONS, "token_type_ids")
         self.made = [p for p in interface.inputs if p.name in made and p is not tokens]
         self.others = [port for port in interface.inputs if port is not tokens and port not in self.made]
-        # Padding is left out, whether or not the model takes a mask.
-        has_mask = self.mask != tokens.name and (recipe.tokenizer or source.column(self.mask))
+        has_mask = self.mask != tokens.name and source.column(self.mask)  # Whether or not the model takes one.
         whole = [Port(name, tokens.dtype, [1, ""]) for name in (tokens.name, self.mask)[: 1 + bool(has_mask)]]
         super().__init__(recipe, replace(interface, inputs=[*whole, *self.others]), source, loop)
         size, given = (tokens.shape or [])[1], recipe.input(tokens.name).shape
@@ -105,8 +104,7 @@ class _TextFeeder(SequenceFeeder):
 
     def steps(self, record: Record, is_stepwise: bool) -> Steps:
         whole = self.feed(record)
-        text = whole[self.tokens.name]
-        text = text[:, whole[self.mask][0] != 0] if self.mask in whole.keys() - {self.tokens.name} else text
+        text = whole[self.tokens.name][:, self._unpadded(record, whole)]
         if not (ends := self._ends(text.shape[1], is_stepwise))[1:]:
             raise InputError(f"{record.where} has {text.shape[1]} tokens, too few for one call. Remove that sample.")
 
@@ -117,6 +115,11 @@ class _TextFeeder(SequenceFeeder):
             return {self.tokens.name: text[:, start:end], **made, **others}
 
         return Steps(len(ends) - 1, at)
+
+    def _unpadded(self, record: Record, whole: Feed) -> np.ndarray | slice:
+        if self.tokens.name not in self.bound and (tokens := self.tokenized(record)):
+            return tokens["mask"] != 0
+        return whole[self.mask][0] != 0 if self.mask in whole.keys() - {self.tokens.name} else slice(None)
 
     def _ends(self, length: int, is_stepwise: bool) -> list[int]:
         """Half of the text as a prompt, then the shortest calls, then the rest in the longest."""
