@@ -11,6 +11,7 @@ from trtbuild.data.state_pairs import entries_for, pairs_in
 from trtbuild.graph.executor import Executor
 from trtbuild.graph.simulate import simulated
 from trtbuild.records.interface import Interface, Port
+from trtbuild.runtime import exchange
 from trtbuild.validation import engine_check
 
 CELL = "(float[1,16] x, float[1,16] h) => (float[1,16] y, float[1,16] hn)"
@@ -119,7 +120,7 @@ def test_a_tokenizers_padding_is_left_out_too(project):
 
 def test_kept_samples_have_a_real_state_and_no_truth_for_the_next(project):
     recurrent(project).build("validation.keep_samples=2", "precision.default=fp16", "target=ada")
-    kept = np.load(project.out / "samples.npz")
+    kept = exchange.load(project.out / "samples.npz")
     assert kept["1 in h"].any() and "1 out y" in kept and "1 out hn" not in kept
     assert project.cli("check", project.recipe).code == 0
 
