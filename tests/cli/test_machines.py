@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from kit import COMMAND, ROOT, classifier, contents, convnet, normal, pictures
+from kit import COMMAND, PYRAMID, ROOT, classifier, contents, convnet, normal, pictures, pyramid
 
 import trtbuild
 from trtbuild.support import files
@@ -60,10 +60,10 @@ def test_an_address_space_limit_costs_only_the_fixed_heap(project):
     assert said.returncode == 0 and "ulimit -v" in said.stdout and (project.out / "model.engine").is_file()
 
 
-@pytest.mark.parametrize("room", [1000, 12_000])
+@pytest.mark.parametrize("room", [1000, 20_000])
 def test_a_full_temporary_folder_is_named(project, room):
     """No file may outgrow `room`: first the server's source, then the graph. All else is in the cache."""
-    project.write(target="tensorrt").build("target=onnx", "output_dir=warm")
+    project.write(pyramid(), inputs=PYRAMID, target="tensorrt").build("target=onnx", "output_dir=warm")
     said = project.process(
         "build", project.recipe, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (room,) * 2)
     )

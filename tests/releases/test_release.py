@@ -10,7 +10,7 @@ from kit import PYRAMID, REFERENCE, classifier, contents, convnet, pictures, pyr
 
 import trtbuild
 from trtbuild.releases import lockfile, patching
-from trtbuild.runtime import addresses, host
+from trtbuild.runtime import addresses, host, worker
 
 RELEASED = ("model.onnx", "calibration.table", "model.engine")
 
@@ -64,9 +64,8 @@ def test_the_builder_keeps_the_users_own_settings_and_a_change_to_them_is_a_new_
     project.write(target="tensorrt").build()
     monkeypatch.setenv("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1")
     monkeypatch.setenv("__LUNOWUD", "-thread_pool_size=1")
-    variables = addresses.environment()
-    assert variables["GLIBC_TUNABLES"].startswith("glibc.malloc.hugetlb=1:glibc.malloc.")
-    assert variables["__LUNOWUD"] == "-thread_pool_size=1 -thread_pool_serialize=on"
+    with worker.Session((), addresses.variables()) as session:
+        assert session.ask("survey")["system"]["compiler_options"] == "-thread_pool_size=1 -thread_pool_serialize=on"
     stages = project.build().manifest.stages
     assert stages["graph"].cached and not stages["engine"].cached
 
@@ -163,21 +162,24 @@ def test_another_tensorrt_gives_the_same_graph_and_says_that_the_engine_is_new(r
 
 
 def test_full_tensorrts_timing_cache_is_kept_with_the_lock_and_handed_back(project, monkeypatch):
-    """Full TensorRT needs a GPU, so RTX builds here under its name, and the timing cache is added to the job's folder."""
-    from trtbuild.runtime import worker
+    """Full TensorRT needs a GPU, so RTX builds here under its name, and each build adds a mark to the timings."""
+    real_tools, real_ask, given = host.toolchain, worker.Session.ask, []
 
-    real_tools, real_call, given = host.toolchain, worker.call, []
+    def ask(self, verb, /, **arguments):
+        reply = real_ask(self, verb, **({"runtime": host.RTX} if verb == "start" else arguments))
+        if verb == "build":
+            given.append(arguments["timings"])
+            return reply[0], given[-1] + b"."
+        return reply
 
-    def call(target, folder, **arguments):
-        given.append((folder / "timing.cache").read_bytes() if (folder / "timing.cache").exists() else None)
-        (folder / "timing.cache").write_bytes(b"timings")
-        return real_call(target, folder, **{**arguments, "runtime": host.RTX})
-
-    monkeypatch.setattr(host, "toolchain", lambda *each: dataclasses.replace(real_tools(*each), name=host.FULL))
-    monkeypatch.setattr(worker, "call", call)
+    full = {"name": host.FULL, "version": "10.3"}
+    monkeypatch.setattr(host, "toolchain", lambda *each: dataclasses.replace(real_tools(*each), **full))
+    monkeypatch.setattr(worker.Session, "ask", ask)
     trtbuild.release(project.write(target="tensorrt").recipe)
     trtbuild.release(project.recipe, ["cache_dir=empty"], locked=True)
-    assert given == [None, b"timings"]
+    project.build("precision.default=fp16"), project.build("precision.default=fp32")
+    project.write(convnet("y = Tanh(t)"), target="tensorrt").build()
+    assert given == [b"", b".", b".", b"..", b""]
 
 
 def test_a_release_must_be_checked_and_replaces_no_foreign_lock(project):
@@ -264,9 +266,15 @@ def test_two_recipes_of_one_stem_share_no_lock(released):
 
 def test_an_untried_release_of_tensorrt_gets_no_fixed_heap_and_no_patch_and_says_so(project, monkeypatch):
     monkeypatch.setattr(addresses, "SEEN_WITH", ()), monkeypatch.setattr(patching, "SEEN_WITH", ())
-    monkeypatch.setattr(addresses, "environment", lambda: pytest.fail("the heap was fixed"))
+    monkeypatch.setattr(addresses, "variables", lambda: pytest.fail("the heap was fixed"))
     result = trtbuild.release(project.write(target="tensorrt").recipe)
     notes = " ".join(result.manifest.notes)
     assert result.engine.is_file() and "may not repeat byte for byte" in notes and "may give other bytes" in notes
     assert not lockfile.read(project.folder / "net.lock").engine_patch
     assert project.cli("release", project.recipe, "--locked").code == 0
+
+
+def test_a_locked_rebuild_without_data_still_knows_what_the_outputs_are(project):
+    first = trtbuild.release(project.write(outputs={"y": {"kind": "picture"}}).recipe).manifest
+    (project.folder / "data.npz").unlink()
+    assert trtbuild.release(project.recipe, ["cache_dir=empty"], locked=True).manifest.roles == first.roles != []

@@ -12,7 +12,7 @@ from trtbuild.data.samples import Sample, SampleSet
 from trtbuild.pipeline.devices import Workload
 from trtbuild.pipeline.model import Model
 from trtbuild.pipeline.per_sample import PerSample
-from trtbuild.pipeline.stage import Stage
+from trtbuild.pipeline.stage import Known, Stage
 from trtbuild.recipe.schema import Output
 from trtbuild.records.interface import Feed
 from trtbuild.records.roles import Role
@@ -132,7 +132,7 @@ class Testbed:
 
     workload: Workload
     reference: FloatOutputs
-    roles: Stage[list[Role]]
+    roles: Stage[list[Role]] | Known[list[Role]]
 
     @property
     def key(self) -> Any:

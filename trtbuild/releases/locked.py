@@ -57,6 +57,8 @@ def released(resolver: Resolver, data: Data, lock: Lock, path: Path) -> Attempt:
     """With the lock's plan and verdict. Raises unless that gives the released graph."""
     chain, stages = resolver.chain, resolver.stages(data, "cpu")
     stages = replace(stages, inputs=Known(lock.input_statistics)) if lock.input_statistics else stages
+    if lock.roles or not chain.recipe.validation.keep_samples:
+        stages = replace(stages, search=replace(stages.search, roles=Known(lock.roles)))
 
     def plan() -> Planned:
         return Planned(lockfile.with_codes(lock.plan, chain.model.network), lock.macs, lock.notes)

@@ -19,6 +19,7 @@ from trtbuild.records import migrations, seal
 from trtbuild.records.input_statistics import InputStatistics
 from trtbuild.records.manifest import Runtime, Speed
 from trtbuild.records.provenance import Provenance, Samples
+from trtbuild.records.roles import Role
 from trtbuild.records.verdict import Verdict
 from trtbuild.runtime import exchange
 from trtbuild.support import files, packing, yamlfile
@@ -55,6 +56,7 @@ class Lock:
     withheld: list[Withheld] = field(default_factory=list)
     commits: dict[str, str] = field(default_factory=dict)  # Of `hf://` revisions: see `Fetched`.
     input_statistics: dict[str, InputStatistics] = field(default_factory=dict)
+    roles: list[Role] = field(default_factory=list)  # Exports read them, and only samples can tell them.
     # Whether the model and the samples are taken as they were stored: annotations and the types of arrays count in
     # the digests, no op or axis is rewritten, and near-duplicates are not held out together.
     verbatim: bool = False

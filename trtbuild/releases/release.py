@@ -105,6 +105,7 @@ def write_release(resolver: Resolver, path: Path, accept: bool = False) -> Build
         withheld=drift.withheld(resolver.recipe),
         commits=resolver.commits,
         input_statistics=record.input_statistics,
+        roles=record.roles,
         timing_cache=timing.joined() if timing else b"",
         engine_patch=patching.make(contents[manifest.ENGINE].joined()) if can_patch else b"",
         sizes={
