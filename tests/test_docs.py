@@ -1,14 +1,17 @@
 """The manual's examples run, its links lead somewhere, and its reference is the schema's."""
 
 import re
+import runpy
 import shlex
+import shutil
 from pathlib import Path
 
 import jsonschema
 import onnx
 import pytest
+import tokenizers
 import yaml
-from kit import ROOT, classifier, pictures
+from kit import ROOT, classifier, graph, pictures
 
 from trtbuild.recipe import reference
 
@@ -21,12 +24,26 @@ calibration: {data: images}
 """
 
 
+def write_detector_and_encoder():
+    runpy.run_path(str(ROOT / "recipes/small_models.py"))["yolo"]("yolo.onnx")
+    lines = shutil.copy(ROOT / "recipes/data/sentences.txt", "sentences.txt")
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(unk_token="[UNK]"))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    tokenizer.train([lines], tokenizers.trainers.WordLevelTrainer(vocab_size=500, special_tokens=["[PAD]", "[UNK]"]))
+    tokenizer.save("tokenizer.json")
+    body = "e = Gather(table, input_ids)  h = MatMul(e, wa)  r = Relu(h)  y = MatMul(r, wb)"
+    weights = {"table": (500, 64), "wa": (64, 64), "wb": (64, 64)}
+    onnx.save(graph("(int64[n,t] input_ids) => (float[n,t,64] y)", body, **weights), "encoder.onnx")
+
+
 @pytest.mark.parametrize("page", [page for page in PAGES if "```" in page.read_text()], ids=lambda page: page.stem)
 def test_the_examples_run(project, page):
     """Blocks marked `sh`, `python` or `yaml` and nothing more, in order. A first line `# name.yaml` names a file."""
     onnx.save(classifier("batch"), "model.onnx")
     pictures(Path("images"), 48)
     Path("net.yaml").write_text(NET)
+    if page.stem == "walks":
+        write_detector_and_encoder()
     for language, text in re.findall(r"^```(sh|python|yaml)\n(.*?)^```", page.read_text(), re.M | re.S):
         if language == "python":
             exec(text, {})

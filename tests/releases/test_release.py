@@ -275,6 +275,6 @@ def test_an_untried_release_of_tensorrt_gets_no_fixed_heap_and_no_patch_and_says
 
 
 def test_a_locked_rebuild_without_data_still_knows_what_the_outputs_are(project):
-    first = trtbuild.release(project.write(outputs={"y": {"kind": "picture"}}).recipe).manifest
+    first = trtbuild.release(project.write(outputs={"y": {"kind": "embedding"}}).recipe).manifest
     (project.folder / "data.npz").unlink()
     assert trtbuild.release(project.recipe, ["cache_dir=empty"], locked=True).manifest.roles == first.roles != []
