@@ -1,15 +1,18 @@
 """What each generation of TensorRT is given, and what it is refused."""
 
+import io
+
 import numpy as np
 import onnx
 import pytest
 from kit import chain, contents, graph, normal, run, sqnr, weight
 
+from trtbuild.device.agreement import values_of
 from trtbuild.device.generations import FULL, RTX, generation
 from trtbuild.graph import onnxfile, protos
 from trtbuild.graph.passes import older
 from trtbuild.records import manifest
-from trtbuild.runtime import host
+from trtbuild.runtime import exchange, host
 from trtbuild.runtime.loaded import times_by_node
 from trtbuild.runtime.tensors import arrays_of, for_engine
 from trtbuild.runtime.weak_form import weak_form
@@ -112,6 +115,14 @@ def test_int64_is_narrowed_for_tensorrt_8_only_where_it_fits():
     assert arrays_of(for_engine({"ids": np.int64([[1, 2]]).T}, {"ids": "int32"}))["ids"].tolist() == [[1], [2]]
     with pytest.raises(InputError, match="do not fit"):
         for_engine({"ids": np.int64([1 << 40])}, {"ids": "int32"})
+
+
+def test_bf16_survives_being_kept_and_being_sent():
+    values = normal(2, 3).astype("bfloat16")
+    kept = exchange.load(io.BytesIO(exchange.to_bytes({"x": values})))
+    sent = for_engine(kept, {"x": "bfloat16"})
+    assert np.array_equal(arrays_of(sent)["x"], values)
+    assert list(values_of(sent["x"] | {"data": bytes(sent["x"]["data"])})) == values.astype(float).ravel().tolist()
 
 
 def test_a_fused_layers_time_is_shared_among_its_nodes():

@@ -8,6 +8,8 @@ from typing import IO
 
 import numpy as np
 
+from trtbuild.support.packing import dtype_named
+
 _NAMES = "names"
 
 
@@ -27,4 +29,9 @@ def to_bytes(arrays: Mapping[str, np.ndarray]) -> bytes:
 
 def load(source: Path | IO[bytes]) -> dict[str, np.ndarray]:
     with np.load(source) as archive:
-        return {str(name): archive[str(index)] for index, name in enumerate(archive[_NAMES])}
+        return {str(name): _typed(archive[str(index)]) for index, name in enumerate(archive[_NAMES])}
+
+
+def _typed(values: np.ndarray) -> np.ndarray:
+    """NumPy's files have no BF16, and hold it as two bytes of no type."""
+    return values.view(dtype_named("bfloat16")) if values.dtype == "V2" else values
