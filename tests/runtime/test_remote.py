@@ -172,6 +172,13 @@ def test_a_command_that_gives_no_python_is_named_before_calibration(project, pyt
     assert not list(project.folder.parent.glob("cache/**/statistics"))
 
 
+def test_check_does_not_run_the_command(project):
+    project.write(target={"name": "tensorrt", "python": ["sh", "-c", "touch ran"]})
+    said = project.cli("check", project.recipe)
+    assert said.code == 0 and "does not run" in said.err and not Path("ran").exists()
+    assert project.cli("build", project.recipe).code == 5 and Path("ran").exists()
+
+
 def test_a_python_without_tensorrt_is_named(project, tmp_path):
     venv.create(tmp_path / "empty", symlinks=True)
     said = project.write(target="tensorrt").refusal(at(str(tmp_path / "empty/bin/python")), code=5)

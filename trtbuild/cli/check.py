@@ -39,6 +39,10 @@ def check(file: Path, overrides: Sequence[str] = ()) -> Findings:
     recipe, found.faults = composer.salvaged(overrides)
     if recipe is not None:
         in_schema = len(found.faults)
+        if recipe.target.python:
+            found.notes.append("target.python is a command, which `check` does not run: `doctor --python` tries it.")
+            here = recipe.target.model_copy(update={"python": None, "engine": False})
+            recipe = recipe.model_copy(update={"target": here})
         _check(Resolver(recipe, composer.file), found)
         found.faults[in_schema:] = [f"{file}: {fault}" for fault in found.faults[in_schema:]]
     return found
