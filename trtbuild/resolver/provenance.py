@@ -32,7 +32,7 @@ def code_files(chain: Chain) -> dict[str, Path]:
 def model_digests(chain: Chain) -> dict[str, str]:
     source, file = chain.source, chain.source.file.unedited
     found = {name if name == "model" else f"model data {name}": digest for name, digest in source.digests.items()}
-    return found if file.verbatim else found | {"model": chain.stage("model", digest_without_annotations, file).value}
+    return found if file.verbatim else found | {"model": chain.stage("digest", digest_without_annotations, file).value}
 
 
 def digests(chain: Chain, stages: DataStages, downloads: bool = True) -> dict[str, str]:
