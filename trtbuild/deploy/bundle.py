@@ -1,5 +1,6 @@
 """What every export starts from: a checked build folder, and the graphs that can be made of it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -15,7 +16,7 @@ from trtbuild.graph.simulate import float_twin
 from trtbuild.records import manifest
 from trtbuild.records.manifest import Manifest
 from trtbuild.support import files, yamlfile
-from trtbuild.support.content import File
+from trtbuild.support.content import File, Files
 from trtbuild.support.errors import InputError
 
 FLOAT_MODEL, FLOAT_LAYERS = "model_float.onnx", "float_layers.txt"
@@ -105,9 +106,19 @@ class Bundle:
         required = {name: layer.precision for name, layer in self.record.layers.items() if layer.required}
         return older.pins_for(self.float_graph, required) | dict.fromkeys(self._older[1], "fp32")
 
-    def legacy_files(self) -> dict[str, File]:
-        listing = text_file(*(f"{name}\t{precision}" for name, precision in self.float_layers.items()))
-        return {**protos.to_files(self.float_graph, FLOAT_MODEL), **self.copied(manifest.TABLE), FLOAT_LAYERS: listing}
+    def legacy_obstacle_for(self, tool: str, can_name: Callable[[str], bool]) -> str:
+        """`legacy_obstacle`, or else a float layer whose name `tool` cannot be given."""
+        if self.legacy_obstacle:
+            return self.legacy_obstacle
+        unnamable = (name for name in self.float_layers if not can_name(name))
+        return next((f"{tool} cannot name the float layer {name!r}" for name in unnamable), "")
+
+    @property
+    def float_listing(self) -> Files:
+        return {FLOAT_LAYERS: text_file(*(f"{name}\t{precision}" for name, precision in self.float_layers.items()))}
+
+    def legacy_files(self) -> Files:
+        return protos.to_files(self.float_graph, FLOAT_MODEL) | self.copied(manifest.TABLE) | self.float_listing
 
     @cached_property
     def libraries(self) -> dict[str, File]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from trtbuild.calibration import table
 from trtbuild.deploy import libraries, truths
-from trtbuild.deploy.bundle import FLOAT_LAYERS, FLOAT_MODEL, Bundle, Export, text_file
+from trtbuild.deploy.bundle import FLOAT_MODEL, Bundle, Export, text_file
 from trtbuild.deploy.nvinfer import parsers, tasks
 from trtbuild.deploy.nvinfer.frames import Frames
 from trtbuild.deploy.probe import Probe, Unrunnable
@@ -49,7 +49,7 @@ def export(bundle: Bundle) -> Export:
     model, notes = _dated(bundle, manifest.MODEL), [said, *frames.caveats(), *_caveats(bundle)]
     routes = [_Route("", "DeepStream releases that have strongly-typed", model, "fp32", {"strongly-typed": 1})]
     made = bundle.libraries | protos.to_files(frames.adapted(bundle.typed), model)
-    if obstacle := _legacy_obstacle(bundle):
+    if obstacle := bundle.legacy_obstacle_for("nvinfer", _can_name):
         notes.append(f"There is no config for TensorRT 8: {obstacle}.")
     else:
         routes += _legacy_routes(bundle)
@@ -132,11 +132,8 @@ def _caveats(bundle: Bundle) -> Iterator[str]:
         yield "nvinfer loads one library: for config_infer.txt, link the plugins into it."
 
 
-def _legacy_obstacle(bundle: Bundle) -> str:
-    if bundle.legacy_obstacle:
-        return bundle.legacy_obstacle
-    unnamable = (name for name in bundle.float_layers if ":" in name or ";" in name or not name.isprintable())
-    return next((f"nvinfer cannot name the float layer {name!r}" for name in unnamable), "")
+def _can_name(layer: str) -> bool:
+    return layer.isprintable() and ":" not in layer and ";" not in layer
 
 
 def _legacy_routes(bundle: Bundle) -> Iterator[_Route]:
@@ -153,8 +150,7 @@ def _legacy_routes(bundle: Bundle) -> Iterator[_Route]:
 
 
 def _legacy_files(bundle: Bundle, frames: Frames) -> Files:
-    made = protos.to_files(frames.adapted(bundle.float_graph), _dated(bundle, FLOAT_MODEL))
-    made[FLOAT_LAYERS] = bundle.legacy_files()[FLOAT_LAYERS]
+    made = protos.to_files(frames.adapted(bundle.float_graph), _dated(bundle, FLOAT_MODEL)) | bundle.float_listing
     if bundle.is_int8:
         written = table.parse(files.read_text(bundle.folder / manifest.TABLE), manifest.TABLE)
         header = written.header if written.header.endswith("EntropyCalibration2") else _HEADER

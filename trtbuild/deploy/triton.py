@@ -11,7 +11,7 @@ from trtbuild.deploy import libraries, served_shapes, text, trtexec
 from trtbuild.deploy.bundle import FLOAT_MODEL, Bundle, Export, text_file
 from trtbuild.deploy.served_shapes import ServedShapes
 from trtbuild.graph import names, protos
-from trtbuild.graph.model import Graph, edited
+from trtbuild.graph.model import Graph
 from trtbuild.records import manifest
 from trtbuild.records.interface import Port
 from trtbuild.support.content import Files
@@ -58,10 +58,9 @@ def _legacy_builder(bundle: Bundle, plan: str) -> Files:
 
 def _without_scalars(graph: Graph, scalars: Collection[str]) -> Graph:
     """With the shape [1] for those inputs and outputs. Triton refuses a tensor that has no axis."""
-    namer, nodes, weights = names.Namer.of(graph), [edited(node) for node in graph.nodes], dict(graph.weights)
-    inner = {name: namer(f"{name}/scalar") for name in scalars}
-    names.rename_tensors(nodes, inner)
-    weights = {inner.get(name, name): weight for name, weight in weights.items()}
+    namer = names.Namer.of(graph)
+    body = names.renamed(graph, inner := {name: namer(f"{name}/scalar") for name in scalars})
+    weights = dict(body.weights)
 
     def reshape(source: str, target: str, shape: list[int]) -> NodeProto:
         weights[operand := namer(f"{target}/shape")] = np.array(shape, np.int64)
@@ -73,9 +72,8 @@ def _without_scalars(graph: Graph, scalars: Collection[str]) -> Graph:
 
     first = [reshape(each.name, inner[each.name], []) for each in graph.inputs if each.name in inner]
     last = [reshape(inner[name], name, [1]) for name in graph.output_names if name in inner]
-    hints = [helper.make_value_info(inner.get(each.name, each.name), each.type) for each in graph.hints]
     inputs, outputs = list(map(declared, graph.inputs)), list(map(declared, graph.outputs))
-    return graph.with_(nodes=[*first, *nodes, *last], weights=weights, inputs=inputs, outputs=outputs, hints=hints)
+    return body.with_(nodes=[*first, *body.nodes, *last], weights=weights, inputs=inputs, outputs=outputs)
 
 
 def _config(bundle: Bundle, name: str, shapes: ServedShapes, is_legacy: bool) -> Iterator[str]:

@@ -57,10 +57,7 @@ def typed_arguments(bundle: Bundle, model: str, engine: str) -> list[str]:
 
 def legacy_obstacle(bundle: Bundle) -> str:
     """Why the trtexec of TensorRT 8 cannot build this, or nothing."""
-    if bundle.legacy_obstacle:
-        return bundle.legacy_obstacle
-    unnamable = (name for name in bundle.float_layers if set(name) & set(",*'"))
-    return next((f"trtexec cannot name the float layer {name!r}" for name in unnamable), "")
+    return bundle.legacy_obstacle_for("trtexec", set(",*'").isdisjoint)
 
 
 def legacy_arguments(bundle: Bundle, model: str, engine: str, profile: Profile) -> list[str]:

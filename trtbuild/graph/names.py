@@ -3,9 +3,9 @@
 import hashlib
 from collections.abc import Iterable, Mapping, Sequence
 
-from onnx import NodeProto
+from onnx import NodeProto, ValueInfoProto, helper
 
-from trtbuild.graph.model import Graph, all_nodes, subgraphs
+from trtbuild.graph.model import Graph, all_nodes, edited, subgraphs
 
 
 class Namer:
@@ -83,3 +83,13 @@ def name_additions(nodes: Sequence[NodeProto], before: Sequence[NodeProto], know
             route.setdefault(name, (root, f"{tag}/{node.op_type}/{index}"))
     rename_tensors(nodes, new)
     name_nodes(nodes)
+
+
+def renamed(graph: Graph, new: Mapping[str, str]) -> Graph:
+    def infos(given: list[ValueInfoProto]) -> list[ValueInfoProto]:
+        return [helper.make_value_info(new.get(each.name, each.name), each.type) for each in given]
+
+    rename_tensors(nodes := [edited(node) for node in graph.nodes], new)
+    weights = {new.get(name, name): weight for name, weight in graph.weights.items()}
+    declared = {key: infos(getattr(graph, key)) for key in ("inputs", "outputs", "hints")}
+    return graph.with_(nodes=nodes, weights=weights, **declared)

@@ -30,7 +30,7 @@ from trtbuild.pipeline.stage import Known, Stage
 from trtbuild.quantize.plan import Timing
 from trtbuild.recipe.schema import Precisions, Recipe
 from trtbuild.records.diagnosis import Diagnosis
-from trtbuild.records.manifest import Manifest, pins_of
+from trtbuild.records.manifest import Manifest
 from trtbuild.runtime import host
 from trtbuild.support.content import File
 
@@ -125,7 +125,7 @@ class Chain:
         if floating:
             return self.stage("engine", engine.build_or_blame, self.tensorrt, graph, floating)
         written = graph.written.value
-        return self.stage("engine", engine.build_as_given, self.tensorrt, written.files, pins_of(written.layers))
+        return self.stage("engine", engine.build_as_given, self.tensorrt, written.files, written.pins)
 
     def verification(self, on: DataStages, graph: typed.Typed, built: File) -> Stage[verification.Verified]:
         reads = self.tensorrt, built, graph, on.gate, self.traits, str(host.gpu()), self.recipe.target.measure

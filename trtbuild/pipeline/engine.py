@@ -161,12 +161,11 @@ def build_as_given(tensorrt: TensorRt, graph: Files, pins: Mapping[str, str] | N
 
 def build_or_blame(tensorrt: TensorRt, typed: Typed, floating: str) -> Built:
     """Where TensorRT has no kernel for some quantized layers, find them by trying them in `floating`."""
-    int8_ops = {layer.op for layer in typed.written.value.layers.values() if layer.format is INT8}
+    written = typed.written.value
+    int8_ops = {layer.op for layer in written.layers.values() if layer.format is INT8}
     try:
         with progress.task("Building the engine"):
-            return Built(
-                tensorrt.build(typed.written.value.files, int8_ops, manifest.pins_of(typed.written.value.layers))
-            )
+            return Built(tensorrt.build(written.files, int8_ops, written.pins))
     except (worker.Refusal, worker.Crash) as error:
         with progress.task("Finding what TensorRT refuses"):
             return Built({}, dict.fromkeys(_refused(tensorrt, typed, floating, error), str(error)))
@@ -178,7 +177,7 @@ def _refused(tensorrt: TensorRt, typed: Typed, floating: str, error: EngineError
     def builds(kept: Collection[str]) -> bool:
         try:
             trial = typed.without(set(written.quantized).difference(kept), floating)
-            tensorrt.build(written.files | trial, (), manifest.pins_of(written.layers))
+            tensorrt.build(written.files | trial, (), written.pins)
         except (worker.Refusal, worker.Crash):
             return False
         return True

@@ -31,6 +31,10 @@ class Written:
     def quantized(self) -> list[str]:
         return [name for name, layer in self.layers.items() if layer.format.is_quantized]
 
+    @property
+    def pins(self) -> dict[str, str]:
+        return manifest.pins_of(self.layers)
+
 
 def write(model: Model, planned: Stage[Planned], table_header: str) -> Written:
     from trtbuild.calibration import table

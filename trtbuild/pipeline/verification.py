@@ -46,9 +46,7 @@ def runner_for(tensorrt: TensorRt, engine: File) -> "Runner":
 def twin(tensorrt: TensorRt, typed: Typed, graph: Files) -> "Runner":
     """For another form of the build's graph."""
     written = typed.written.value
-    stage = tensorrt.context.stage(
-        "twin", build_as_given, tensorrt, written.files | graph, manifest.pins_of(written.layers)
-    )
+    stage = tensorrt.context.stage("twin", build_as_given, tensorrt, written.files | graph, written.pins)
     return runner_for(tensorrt, stage.value.files[manifest.ENGINE])
 
 

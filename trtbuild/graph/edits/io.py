@@ -7,9 +7,8 @@ from onnx import TensorProto, ValueInfoProto, helper
 
 from trtbuild.graph import floats
 from trtbuild.graph.edits.bench import SEEDS, Bench, Case, Edited
-from trtbuild.graph.edits.rename import renamed
 from trtbuild.graph.model import Graph
-from trtbuild.graph.names import Namer
+from trtbuild.graph.names import Namer, renamed
 from trtbuild.support.errors import InputError, listed
 
 _LARGEST = float(np.finfo(np.float16).max)

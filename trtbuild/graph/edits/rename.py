@@ -2,12 +2,10 @@
 
 from collections.abc import Mapping
 
-from onnx import ValueInfoProto, helper
-
 from trtbuild.graph import names
 from trtbuild.graph.edits import ports
 from trtbuild.graph.edits.bench import Bench, Case, Edited
-from trtbuild.graph.model import Graph, edited
+from trtbuild.graph.model import Graph
 from trtbuild.records.interface import Feed
 from trtbuild.support.errors import InputError, listed, nearest
 
@@ -26,14 +24,4 @@ def apply(graph: Graph, new: Mapping[str, str], bench: Bench) -> Edited:
 
     before = bench.as_before(graph) if bench.computable(graph, graph.output_names) else ()
     cases = (Case(moved(each.feed), moved(each.expected)) for each in before)
-    return Edited(renamed(graph, new), listed([f"{old} is {name}" for old, name in new.items()], 4), cases)
-
-
-def renamed(graph: Graph, new: Mapping[str, str]) -> Graph:
-    def infos(given: list[ValueInfoProto]) -> list[ValueInfoProto]:
-        return [helper.make_value_info(new.get(each.name, each.name), each.type) for each in given]
-
-    names.rename_tensors(nodes := [edited(node) for node in graph.nodes], new)
-    weights = {new.get(name, name): weight for name, weight in graph.weights.items()}
-    declared = {key: infos(getattr(graph, key)) for key in ("inputs", "outputs", "hints")}
-    return graph.with_(nodes=nodes, weights=weights, **declared)
+    return Edited(names.renamed(graph, new), listed([f"{old} is {name}" for old, name in new.items()], 4), cases)

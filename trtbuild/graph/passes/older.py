@@ -117,10 +117,10 @@ def _in_older_opset(graph: Graph, node: NodeProto) -> NodeProto:
         given["axes"] = graph.array(inputs.pop()).tolist() or None
     unknown = given.keys() - old.attributes.keys()
     defaults = {name: helper.get_attribute_value(new.attributes[name].default_value) for name in unknown}
-    lacking = [name for name in unknown if name != "num_outputs" and given[name] != defaults[name]]
-    if lacking := [name for name in lacking if "axes" not in given or name != "noop_with_empty_axes"] or (
-        ["an input"] * any(inputs[old.max_input :])
-    ):
+    harmless = {"num_outputs", *(["noop_with_empty_axes"] if "axes" in given else [])}
+    lacking = [name for name in unknown - harmless if given[name] != defaults[name]]
+    lacking += ["an input"] if any(inputs[old.max_input :]) else []
+    if lacking:
         raise InputError(
             f"The node {node.name!r} ({node.op_type}) uses {lacking[0]} of opset {graph.opsets['']}, which TensorRT 8 "
             f"lacks. Export the model with opset {_OPSET}."
