@@ -50,7 +50,12 @@ def _own_code() -> str:
 
 def key_of(*reads: Any) -> str:
     """A digest of trtbuild's code and of `reads`: plain data, recipe sections, dataclasses, and what has a `key`."""
-    return hashlib.sha256(json.dumps([_own_code(), reads], sort_keys=True, default=_plain).encode()).hexdigest()
+    return lasting_key_of(_own_code(), reads)
+
+
+def lasting_key_of(*reads: Any) -> str:
+    """For what another program makes, and an upgrade of trtbuild leaves true."""
+    return hashlib.sha256(json.dumps(reads, sort_keys=True, default=_plain).encode()).hexdigest()
 
 
 def _plain(read: Any) -> Any:

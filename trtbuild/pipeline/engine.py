@@ -102,7 +102,7 @@ class TensorRt:
         if self._is_weakly_typed:
             graph, weakly = self._weak_form(graph, pins or {})
         # Kernel timings are kept for each model, so that a lock holds those of its own model alone.
-        key = store.key_of(tools.name, tools.version, tools.built_on, self._source.file)
+        key = store.lasting_key_of(tools.name, tools.version, tools.built_on, self._source.file)
         kept = cache.get("timings", key, File) if tools.api.times_kernels else None
         settings = {"profiles": self.profiles, "capabilities": tools.capabilities, "options": self._options}
         with worker.Session(self.python, addresses.variables() if self._fixed_heap else ()) as session:
