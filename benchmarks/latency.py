@@ -42,7 +42,7 @@ from trtbuild.validation.comparison import decibels
 
 # Each model's batch, and its kinds of engine. A kind that ends in 1 has a batch of 1.
 MODELS = {
-    "resnet50": (64, ["trtbuild", "fp16", "modelopt", "pixels", "export", "trtbuild1", "modelopt1"]),
+    "resnet50": (64, ["trtbuild", "fp16", "modelopt", "pixels", "export", "table", "trtbuild1", "modelopt1"]),
     "resnet18": (64, ["trtbuild", "fp16", "calibrator"]),
     "yolox_nano": (1, ["trtbuild", "fp16", "calibrator"]),
     "mobilenetv3": (64, ["trtbuild", "fp16"]),
@@ -92,10 +92,10 @@ def _by_peer(model: str, kind: str) -> bytes:
 def _built(model: str, kind: str) -> bytes:
     if kind.startswith(("modelopt", "calibrator")):
         return _by_peer(model, kind)
-    if kind == "export":
-        folder, _ = export(FOLDER / f"{model}-trtbuild", "trtexec", FOLDER / f"{model}-export")
+    if kind in ("export", "table"):
+        folder, _ = export(FOLDER / f"{model}-trtbuild", "trtexec", FOLDER / f"{model}-{kind}")
         shutil.copy(FOLDER / f"{model}-trtbuild" / manifest.TIMING_CACHE, folder)
-        subprocess.run([PYTHON, folder / "runner.pyz", "--from-table"], check=True)
+        subprocess.run([PYTHON, folder / "runner.pyz", *["--from-table"] * (kind == "table")], check=True)
         return (folder / manifest.ENGINE).read_bytes()
     if kind == "fp16":
         typed = (own := resolver(model, "trtbuild")).settle().candidate.typed

@@ -150,6 +150,16 @@ def with_plugin(project, *edits, body="p = custom.Squash<gain=0.5>(t)  y = Conv(
     return project.write(convnet(body, wc=(16, 16, 1, 1)), plugins={"Squash": plugin}, target="tensorrt")
 
 
+def mixed(project, target):
+    """Convolutions in FP32, FP16, FP16 and INT8."""
+    body = """a = Conv(x, wa)  b = Conv(a, wb)  r = Relu(b)  c = Conv(r, wc)  p = MaxPool<kernel_shape=[2,2]>(c)
+        d = Conv(p, wd)  y = Sigmoid(d)"""
+    weights = {f"w{name}": (32, 32, 1, 1) for name in "abcd"}
+    overrides = [{"layers": "Conv_a", "precision": "fp32"}, {"layers": "Conv_[bc]", "precision": "fp16"}]
+    model = graph("(float[1,32,8,8] x) => (float[1,32,7,7] y)", body, **weights)
+    return project.write(model, precision={"overrides": overrides}, target=target)
+
+
 def viewer(project, first, shape="n,3,20,24", **weights):
     body = f"{first}  r = Relu(a)  y = Conv(r, wb)"
     model = graph(f"(float[{shape}] image) => (float[n,8,h,w] y)", body, wa=(16, 3, 3, 3), wb=(8, 16, 1, 1), **weights)

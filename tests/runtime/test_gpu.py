@@ -6,6 +6,7 @@ the folder of its headers, for the plugin in C++.
 
 import dataclasses
 import os
+import re
 import shlex
 import shutil
 import subprocess
@@ -23,6 +24,7 @@ from kit import (
     contents,
     convnet,
     graph,
+    mixed,
     normal,
     run,
     sqnr,
@@ -109,6 +111,18 @@ def test_products_with_one_weight_scale_are_right_and_their_speed_is_measured(pr
     assert record.int8_share == 1 and record.overhead.casts > 3 and record.engine_validation.sqnr_db > 26
     assert record.speed.basis == "measured"
     assert record.speed.ratio == pytest.approx(record.latency.median_ms / record.latency.fp16_median_ms, abs=1e-3)
+
+
+def test_float_and_int8_layers_are_right_together(project):
+    record = mixed(project, "tensorrt").build("target.measure=false").manifest
+    assert record.engine_verified and record.engine_validation.sqnr_db > 28
+
+
+def test_pixels_go_straight_into_an_int8_layer(project):
+    viewer(project, "a = Conv(image, wa)")
+    words = ["inputs.image.image.mean=[0,0,0]", "inputs.image.image.std=[1,1,1]", "inputs.image.image.divide=1"]
+    words += ["recovery.enabled=false", "target.measure=false"]
+    assert project.build("precision.overrides=[{layers:Conv_a,precision:int8}]", *words).manifest.engine_verified
 
 
 def test_an_engine_that_takes_pixels_is_right(project):
@@ -323,20 +337,16 @@ def test_a_stock_plugin_runs_after_int8_layers(project, runtime):
     assert {"found", "best"} <= {each.name for each in record.engine_validation.outputs}
 
 
-def test_a_plugin_in_cpp_runs_after_int8_layers(project):
-    if not (shutil.which("nvcc") and (headers := os.environ.get("TENSORRT_INCLUDE"))):
-        pytest.skip("it needs nvcc and TENSORRT_INCLUDE")
-    compiled = [
-        "nvcc",
-        "-shared",
-        "-Xcompiler=-fPIC",
-        "-arch=native",
-        f"-I{headers}",
-        "-o",
-        project.folder / "squash.so",
-    ]
-    subprocess.run([*compiled, ROOT / "tests/runtime/squash.cu"], check=True)
-    record = with_plugin(project, library="squash.so").build().manifest
+def test_a_plugin_in_cpp_runs_after_int8_layers(project, runtime):
+    if not (runtime.title == "TensorRT" and shutil.which("nvcc") and (headers := os.environ.get("TENSORRT_INCLUDE"))):
+        pytest.skip("it needs full TensorRT, nvcc and TENSORRT_INCLUDE")
+    listing = [*(PYTHON or [sys.executable]), "-c", "import tensorrt; print(open('/proc/self/maps').read())"]
+    library = re.search(r"/\S*/libnvinfer\.so\S*", subprocess.check_output(listing, text=True))[0]
+    words = ["-shared", "-w", "-Xcompiler=-fPIC", "-arch=native", f"-I{headers}", f"-Xlinker=--no-as-needed,{library}"]
+    subprocess.run(
+        ["nvcc", *words, "-o", project.folder / "libsquash.so", ROOT / "tests/runtime/squash.cu"], check=True
+    )
+    record = with_plugin(project, library="libsquash.so").build().manifest
     assert record.engine_verified and record.engine_validation.sqnr_db > 25 and record.int8_share == 1
 
 

@@ -5,7 +5,7 @@ import io
 import numpy as np
 import onnx
 import pytest
-from kit import chain, contents, graph, normal, run, sqnr, weight
+from kit import chain, contents, graph, mixed, normal, run, sqnr, weight
 
 from trtbuild.device.agreement import values_of
 from trtbuild.device.generations import FULL, RTX, generation
@@ -102,13 +102,20 @@ def test_a_weakly_typed_network_is_pinned_to_the_plan(project):
     overrides = [{"layers": "Conv_t2", "precision": "fp32"}, {"layers": "Conv_t3", "precision": "fp16"}]
     record = project.write(chain(5), precision={"overrides": overrides}).build().manifest
     typed, pins = onnxfile.read(project.out / "model.onnx").graph, manifest.pins_of(record.layers)
-    assert weak_form(typed, pins, (8, 5), False) == (
-        typed,
-        {"half": True, "int8": True, "pins": {"Conv_t2": "fp32"}, "table": None},
-    )
+    form, weakly = weak_form(typed, pins, (8, 5), False)
+    assert weakly == {"half": True, "int8": True, "pins": {"Conv_t2": "fp32"}, "table": None}
+    assert "Cast" not in {node.op_type for node in form.nodes}
+    feeds = [{"x": normal(1, 16, 8, 8, seed=seed)} for seed in range(4)]
+    assert sqnr(run(written(typed), feeds)[0], run(written(form), feeds)[0]) > 35
     form, weakly = weak_form(typed, pins, (10, 3), True)
     assert weakly["pins"] == {"Conv_t2": "fp32", "Conv_t3": "fp16"} and weakly["table"] == "calibration.table"
     assert {node.op_type for node in form.nodes} == {"Conv"}
+
+
+def test_no_pin_stands_where_tensorrt_8_computes_in_int8(project):
+    typed = onnxfile.read(mixed(project, "onnx").build().output_dir / "model.onnx").graph
+    pins = weak_form(typed, dict.fromkeys(["Conv_a", "MaxPool_p", "Sigmoid_y"], "fp32"), (8, 5), False)[1]["pins"]
+    assert pins == {"Conv_a": "fp32", "Conv_b": "fp16", "Relu_r": "fp16"}
 
 
 def test_int64_is_narrowed_for_tensorrt_8_only_where_it_fits():

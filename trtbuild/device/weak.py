@@ -19,19 +19,21 @@ def apply(trt: Any, config: Any, network: Any, weak: Weak) -> None:
     if weak["int8"]:
         config.set_flag(trt.BuilderFlag.INT8)
     if weak["half"] or weak["int8"]:
-        _pin(trt, config, network, weak["pins"])
+        _pin(trt, config, network, weak["pins"], bool(weak["table"]))
 
 
-def _pin(trt: Any, config: Any, network: Any, pins: Mapping[str, str]) -> None:
+def _pin(trt: Any, config: Any, network: Any, pins: Mapping[str, str], from_table: bool) -> None:
+    """Without a table every FP16 layer is pinned, and one that has no such kernel must not stop the build."""
+    flag = trt.BuilderFlag.OBEY_PRECISION_CONSTRAINTS if from_table else trt.BuilderFlag.PREFER_PRECISION_CONSTRAINTS
     types = {"fp16": trt.float16, "fp32": trt.float32}
     for layer in map(network.get_layer, range(network.num_layers)):
         outputs = [layer.get_output(index) for index in range(layer.num_outputs)]
         is_float = all(each.dtype in types.values() and not each.is_shape_tensor for each in outputs)
         if layer.name in pins and is_float and layer.type not in (trt.LayerType.CONSTANT, trt.LayerType.IDENTITY):
-            config.set_flag(trt.BuilderFlag.OBEY_PRECISION_CONSTRAINTS)
+            config.set_flag(flag)
             layer.precision = types[pins[layer.name]]
-            for index in range(len(outputs)) if pins[layer.name] == "fp32" else ():
-                layer.set_output_type(index, trt.float32)  # Or it could still overflow on its way to the next.
+            for index in range(len(outputs)) if pins[layer.name] == "fp32" or not from_table else ():
+                layer.set_output_type(index, layer.precision)  # Or it could still overflow on its way to the next.
 
 
 def calibrator(trt: Any, table: bytes) -> Any:

@@ -70,14 +70,23 @@ def as_arithmetic(graph: Graph) -> Graph:
 
 def float_twin(typed: Graph) -> Graph:
     """`typed` in FP32 without its Q/DQ pairs and casts, for a TensorRT that takes scales from a table."""
-    graph = floats.lifted(_with_float_weights(unsigned.restored(typed)))
+    return _without(floats.lifted(_with_float_weights(unsigned.restored(typed))), (Q, DQ))
+
+
+def without_casts(typed: Graph) -> Graph:
+    """`typed` in FP32 with its Q/DQ pairs, for a TensorRT that takes float precisions from pins."""
+    return _without(floats.lifted(typed), ())
+
+
+def _without(graph: Graph, ops: tuple[str, ...]) -> Graph:
+    """Those `ops` go, and the casts from FP32 to FP32."""
     is_float = floats.float_tensors(protos.infer_types(graph))
     same: dict[str, str] = {}  # A dropped node's output to the tensor that stands for it.
     promoted: dict[str, str] = {}  # Where that output's name must stay, the tensor takes it instead.
     nodes = []
     for node in graph.nodes:
         is_idle_cast = node.op_type == "Cast" and {node.input[0], node.output[0]} <= is_float
-        if node.op_type not in (Q, DQ) and not is_idle_cast:
+        if node.op_type not in ops and not is_idle_cast:
             nodes.append(edited(node))
         else:
             source, target = same.get(node.input[0], node.input[0]), node.output[0]

@@ -107,7 +107,7 @@ def _diagnose(tensorrt: TensorRt, typed: Typed, gate: Gate, cases: Iterator["Cas
     try:
         runner, case = twin(tensorrt, typed, protos.to_files(exposed, manifest.MODEL)), next(cases)
         expected = gate.testbed.workload.cpu.runner(simulated(exposed))(case.feed)
-        runner.run([case], lambda _, got: found.update(got), False)
+        runner.run([dataclasses.replace(case, truth={})], lambda _, got: found.update(got), False)
     except EngineError:
         return None
     return departures({name: (expected[tensor], found[tensor]) for name, tensor in made.items()})

@@ -6,24 +6,67 @@ import numpy as np
 from onnx import TensorProto
 
 from trtbuild.device.weak import Weak
-from trtbuild.graph.model import DQ, Graph, all_nodes, attribute
+from trtbuild.graph import protos
+from trtbuild.graph.fusion import ELEMENTWISE
+from trtbuild.graph.model import DQ, Graph, Q, all_nodes, attribute
 from trtbuild.graph.passes import older
-from trtbuild.graph.simulate import float_twin
+from trtbuild.graph.simulate import float_twin, without_casts
 from trtbuild.records import manifest
+
+# TensorRT moves a Q up through these.
+_COMMUTING = ("Cast", "Concat", "Flatten", "Identity", "MaxPool", "Relu", "Reshape", "Resize", "Slice", "Split",
+              "Squeeze", "Transpose", "Unsqueeze")  # fmt: skip
 
 
 def weak_form(typed: Graph, pins: Mapping[str, str], release: tuple[int, ...], from_table: bool) -> tuple[Graph, Weak]:
-    """With `from_table`, the graph loses its Q/DQ pairs, and a calibration table gives their scales."""
+    """With `from_table`, the graph loses its Q/DQ pairs, and a calibration table gives their scales.
+
+    With pairs it loses its casts: 8.5 moves a Q up through one, and then has no kernel that gives the cast's type.
+    """
     nodes = list(all_nodes(typed.nodes))
     is_int8 = any(node.op_type == DQ for node in nodes)
     has_half = any(node.op_type == "Cast" and attribute(node, "to") == TensorProto.FLOAT16 for node in nodes)
     has_half = has_half or any(weight.dtype == np.float16 for weight in typed.weights.values())
     graph, exact = older.for_parser(float_twin(typed) if from_table else typed, release)
-    # Beside Q/DQ pairs, a layer that has none is in float already.
-    kept = {name: precision for name, precision in pins.items() if from_table or precision == "fp32"}
-    return graph, {
-        "half": has_half or is_int8,
-        "int8": is_int8,
-        "pins": older.pins_for(graph, kept) | dict.fromkeys(exact, "fp32"),
-        "table": manifest.TABLE if from_table and is_int8 else None,
-    }
+    pinned = older.pins_for(graph, pins) | dict.fromkeys(exact, "fp32")
+    if not from_table:
+        wanted = dict.fromkeys(_in_half(graph), "fp16") | {n: each for n, each in pinned.items() if each == "fp32"}
+        graph = without_casts(graph) if is_int8 and has_half else graph
+        before, after = _before_int8(graph), _after_int8(graph)
+        free = after | {name for name in before if wanted.get(name) == "fp16" or before[name]}
+        pinned = {name: each for name, each in wanted.items() if name in graph.by_name and name not in free}
+    table = manifest.TABLE if from_table and is_int8 else None
+    return graph, {"half": has_half or is_int8, "int8": is_int8, "pins": pinned, "table": table}
+
+
+def _in_half(graph: Graph) -> list[str]:
+    """Left free, each would be compiled and timed in every type, which takes several times as long."""
+    kinds = {name: each.tensor_type.elem_type for name, each in protos.infer_types(graph).items()}
+    return [node.name for node in graph.nodes if {kinds.get(name) for name in node.output} == {TensorProto.FLOAT16}]
+
+
+def _before_int8(graph: Graph) -> dict[str, bool]:
+    """The nodes that TensorRT may join with a Q after them, each with whether it then only moves INT8 values."""
+    found, moved, computed = dict[str, bool](), set[str](), set[str]()
+    for node in reversed(graph.nodes):
+        if node.op_type == Q or (node.op_type in _COMMUTING and moved.intersection(node.output)):
+            found[node.name] = True
+            moved.update(node.input)
+        elif any(name in moved or name in computed for name in node.output):
+            found[node.name] = False
+            computed.update(node.input if node.op_type in ELEMENTWISE else ())
+    return found
+
+
+def _after_int8(graph: Graph) -> set[str]:
+    """The activations that TensorRT takes into an INT8 convolution, and computes there in FP32."""
+    kernel_of, fused = dict[str, str](), set[str]()
+    for node in graph.nodes:
+        read = [name for name in node.input if name and name not in graph.weights]
+        makers = {graph.producer[name].op_type if name in graph.producer else "" for name in read}
+        if node.op_type == "Conv" and makers == {DQ}:
+            kernel_of[node.output[0]] = node.name
+        elif node.op_type in ELEMENTWISE and len(kernels := {kernel_of.get(name, "") for name in read}) == 1:
+            kernel_of[node.output[0]] = kernels.pop()
+            fused.update([node.name] if kernel_of[node.output[0]] else [])
+    return fused

@@ -8,6 +8,8 @@ from typing import Any
 PASSES = {
     "attention": ["float"],
     "kernel_shapes": ["quantized"],
+    "patches": ["float"],
+    "tanh_gelu": ["float"],
 }
 
 
