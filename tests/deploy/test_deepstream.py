@@ -28,7 +28,8 @@ def test_deepstreams_preprocessing_and_graph_together_compute_the_source(project
     ours = np.float32(np.moveaxis((pixels / 255 - [0.485, 0.456, 0.406]) / [0.229, 0.224, 0.225], -1, -3))
     truth = run(project.model, [{ODD_INPUT: each} for each in ours])[0]
     assert sqnr(truth, results(folder / "config_infer.txt", pixels, ODD_INPUT)) > 30
-    assert sqnr(truth, results(folder / "config_infer_trt8.txt", pixels, ODD_INPUT)) > 40
+    assert 30 < sqnr(truth, results(folder / "config_infer_trt8.txt", pixels, ODD_INPUT)) < 40  # With its Q/DQ pairs.
+    assert sqnr(truth, results(folder / "config_infer_dla.txt", pixels, ODD_INPUT)) > 40
     fed = as_nvinfer_feeds(settings_of(folder / "config_infer.txt"), pixels)
     assert np.allclose(ours / deepstream.export(as_if_built(project)).input_factors[ODD_INPUT], fed, atol=1e-5)
     assert {ODD_INPUT, f"{ODD_INPUT}/over_std"} <= table.read(folder / "calibration.table").usable.keys()

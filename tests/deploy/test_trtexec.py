@@ -15,21 +15,29 @@ def test_trtexec_gets_the_right_words_for_each_version(project):
     assert {f"--maxShapes='{ODD_INPUT}':8x3x16x16", "--onnx=model.onnx"} <= set(eleven)
     assert ten == [*eleven, "--stronglyTyped"]
     legacy = {"--onnx=model_float.onnx", "--int8", "--calib=calibration.table", f"--layerPrecisions={ODD_NODE}:fp32"}
-    assert legacy <= set(eight) and f"--minShapes='{ODD_INPUT}':1x3x16x16" in eight
+    explicit = {"--onnx=model.onnx", "--int8", f"--layerPrecisions={ODD_NODE}:fp32"}
+    assert "QuantizeLinear" in {node.op_type for node in onnx.load(folder / "model.onnx").graph.node}
+    assert (
+        explicit <= set(eight)
+        and not any("calib" in word for word in eight)
+        and f"--minShapes='{ODD_INPUT}':1x3x16x16" in eight
+    )
     one_shape = {f"--{which}Shapes='{ODD_INPUT}':4x3x16x16" for which in ("min", "opt", "max")}
     assert legacy | one_shape | {"--useDLACore=0"} <= set(dla) and "DLA takes one shape" in project.notes
     assert not (folder / "hacked").exists()
 
 
 @pytest.mark.parametrize(
-    ("pinned", "flags"),
-    [("fp32", []), ("fp16", ["--fp16"]), ("int8", ["--fp16", "--int8", "--calib=calibration.table"])],
+    ("default", "pinned", "flags"),
+    [("int8", "fp32", ["--int8"]), ("int8", "fp16", ["--fp16", "--int8"]), ("fp16", "fp32", [])],
 )
-def test_82_which_cannot_pin_a_layer_builds_all_in_the_widest_precision_that_one_needs(project, pinned, flags):
-    project.write(chain(3), precision={"overrides": [{"layers": "Conv_t1", "precision": pinned}]}).build()
-    words = arguments_of(project, exported(project, "trtexec") / "trtexec82.sh")
-    assert words == ["--onnx=model_float.onnx", "--saveEngine=model.engine", "--workspace=1024", *flags]
-    assert (f"builds in {pinned.upper()}" in project.notes) == (pinned != "int8")
+def test_82_which_cannot_pin_a_layer_uses_no_fp16_where_one_needs_fp32(project, default, pinned, flags):
+    project.write(chain(3), precision={"default": default, "overrides": [{"layers": "Conv_t1", "precision": pinned}]})
+    project.build()
+    model, *words = arguments_of(project, (folder := exported(project, "trtexec")) / "trtexec82.sh")
+    assert words == ["--saveEngine=model.engine", "--workspace=1024", *flags]
+    assert (folder / model.removeprefix("--onnx=")).is_file()
+    assert ("uses no FP16" in project.notes) == (pinned == "fp32")
 
 
 def test_a_library_that_offers_creators_is_handed_to_the_registry(project):

@@ -9,12 +9,14 @@ from typing import Any
 import numpy as np
 
 from trtbuild.device import generations
+from trtbuild.device.weak import Weak
 from trtbuild.graph import onnxfile, protos
 from trtbuild.graph.model import Graph
 from trtbuild.graph.passes import older
 from trtbuild.graph.simulate import float_twin
 from trtbuild.records import manifest
 from trtbuild.records.manifest import Manifest
+from trtbuild.runtime.weak_form import weak_form
 from trtbuild.support import files, yamlfile
 from trtbuild.support.content import File, Files
 from trtbuild.support.errors import InputError
@@ -30,6 +32,17 @@ class Export:
     widened_scalars: list[str] = field(default_factory=list)  # Ports to which only its graph gives the shape [1].
     model: str = manifest.MODEL
     float_model: str = FLOAT_MODEL
+    graph: Graph | None = None  # That of `model`, where it is not the build's.
+
+
+@dataclass(frozen=True)
+class Legacy:
+    """A graph for TensorRT 8, and the nodes that must be told to keep their precision."""
+
+    model: str
+    files: Files
+    pins: dict[str, str]
+    table: bool = False  # Whether the scales come from the calibration table.
 
 
 def text_file(*lines: str) -> File:
@@ -110,15 +123,39 @@ class Bundle:
         """`legacy_obstacle`, or else a float layer whose name `tool` cannot be given."""
         if self.legacy_obstacle:
             return self.legacy_obstacle
-        unnamable = (name for name in self.float_layers if not can_name(name))
+        unnamable = (name for name in self.float_layers | self.for_tensorrt8.pins if not can_name(name))
         return next((f"{tool} cannot name the float layer {name!r}" for name in unnamable), "")
 
     @property
     def float_listing(self) -> Files:
         return {FLOAT_LAYERS: text_file(*(f"{name}\t{precision}" for name, precision in self.float_layers.items()))}
 
-    def legacy_files(self) -> Files:
-        return protos.to_files(self.float_graph, FLOAT_MODEL) | self.copied(manifest.TABLE) | self.float_listing
+    @cached_property
+    def implicit(self) -> Legacy:
+        made = protos.to_files(self.float_graph, FLOAT_MODEL) | self.copied(manifest.TABLE) | self.float_listing
+        return Legacy(FLOAT_MODEL, made, self.float_layers, self.is_int8)
+
+    def weak(self, typed: Graph | None = None, model: str = manifest.MODEL) -> tuple[str, Files, Weak]:
+        """The name of the graph `model` as a build gives it to TensorRT 8, its files if they differ, and flags."""
+        graph, weakly = self._weak if typed is None else self._weak_form(typed)
+        if graph is (typed or self.typed):
+            return model, {}, weakly
+        return (name := model.replace(".onnx", "_trt8.onnx")), protos.to_files(graph, name), weakly
+
+    @cached_property
+    def _weak(self) -> tuple[Graph, Weak]:
+        return self._weak_form(self.typed)
+
+    def _weak_form(self, typed: Graph) -> tuple[Graph, Weak]:
+        return weak_form(typed, manifest.pins_of(self.record.layers), generations.OLDEST, False)
+
+    @cached_property
+    def for_tensorrt8(self) -> Legacy:
+        """INT8 keeps its Q/DQ pairs: from a table, TensorRT quantizes tensors that the gate saw in float."""
+        if not self.is_int8:
+            return self.implicit
+        model, made, weakly = self.weak()
+        return Legacy(model, made, {name: each for name, each in weakly["pins"].items() if each == "fp32"})
 
     @cached_property
     def libraries(self) -> dict[str, File]:

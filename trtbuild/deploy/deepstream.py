@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from trtbuild.calibration import table
-from trtbuild.deploy import libraries, truths
+from trtbuild.deploy import libraries, trtexec, truths
 from trtbuild.deploy.bundle import FLOAT_MODEL, Bundle, Export, text_file
 from trtbuild.deploy.nvinfer import parsers, tasks
 from trtbuild.deploy.nvinfer.frames import Frames
@@ -48,12 +48,14 @@ def export(bundle: Bundle) -> Export:
     reading, said = _reading(bundle, frames)
     model, notes = _dated(bundle, manifest.MODEL), [said, *frames.caveats(), *_caveats(bundle)]
     routes = [_Route("", "DeepStream releases that have strongly-typed", model, "fp32", {"strongly-typed": 1})]
-    made = bundle.libraries | protos.to_files(frames.adapted(bundle.typed), model)
+    made = bundle.libraries | protos.to_files(typed := frames.adapted(bundle.typed), model)
     if obstacle := bundle.legacy_obstacle_for("nvinfer", _can_name):
         notes.append(f"There is no config for TensorRT 8: {obstacle}.")
     else:
-        routes += _legacy_routes(bundle)
-        made |= _legacy_files(bundle, frames)
+        explicit, graphs, _ = bundle.weak(typed, model)
+        routes += _legacy_routes(bundle, explicit)
+        made |= graphs | _legacy_files(bundle, frames)
+        notes += [trtexec.FROM_TABLE] * bundle.is_int8
     if isinstance(own := _route_of_engine(bundle, frames, routes), str):
         notes.append(
             f"{own}, so nvinfer builds its own on first use, and keeps it in this folder. For one that is checked, "
@@ -73,7 +75,7 @@ def export(bundle: Bundle) -> Export:
         if reading:
             config = _config(route.purpose, settings | reading.settings, reading.for_each_class)
             made |= {f"config_{reading.name}{route.suffix}.txt": config, **reading.files}
-    return Export(made, notes, frames.factors, model=model, float_model=_dated(bundle, FLOAT_MODEL))
+    return Export(made, notes, frames.factors, model=model, float_model=_dated(bundle, FLOAT_MODEL), graph=typed)
 
 
 def _route_of_engine(bundle: Bundle, frames: Frames, routes: list[_Route]) -> _Route | str:
@@ -136,14 +138,15 @@ def _can_name(layer: str) -> bool:
     return layer.isprintable() and ":" not in layer and ";" not in layer
 
 
-def _legacy_routes(bundle: Bundle) -> Iterator[_Route]:
+def _legacy_routes(bundle: Bundle, explicit: str) -> Iterator[_Route]:
+    """nvinfer enables INT8 only if it has a table, which TensorRT then ignores beside the pairs of `explicit`."""
     model, mode = _dated(bundle, FLOAT_MODEL), "int8" if bundle.is_int8 else "fp16" if bundle.has_half else "fp32"
-    more: Settings = {"int8-calib-file": manifest.TABLE} if bundle.is_int8 else {}
+    scales: Settings = {"int8-calib-file": manifest.TABLE} if bundle.is_int8 else {}
     # nvinfer's INT8 mode does not enable FP16, and TensorRT refuses a layer's precision that is not enabled.
-    pins = {name: "fp32" if bundle.is_int8 else precision for name, precision in bundle.float_layers.items()}
-    if bundle.has_half and pins:
-        more["layer-device-precision"] = ";".join(f"{name}:{precision}:gpu" for name, precision in pins.items())
-    yield _Route("_trt8", "TensorRT 8 and earlier DeepStream releases", model, mode, more)
+    pins = ";".join(f"{name}:{'fp32' if bundle.is_int8 else each}:gpu" for name, each in bundle.float_layers.items())
+    more = scales | ({"layer-device-precision": pins} if bundle.has_half and pins else {})
+    purpose = "TensorRT 8 and earlier DeepStream releases"
+    yield _Route("_trt8", purpose, explicit, mode, scales) if scales else _Route("_trt8", purpose, model, mode, more)
     if bundle.has_half:
         core = bundle.builder_options.get("dla_core", 0)
         yield _Route("_dla", "DLA", model, mode, more | {"enable-dla": 1, "use-dla-core": core}, f"dla{core}")

@@ -10,16 +10,14 @@ import numpy as np
 
 from trtbuild.deploy import truths
 from trtbuild.deploy.bundle import Bundle, Export
-from trtbuild.device import generations, standalone, wire
-from trtbuild.graph import onnxfile, protos
+from trtbuild.device import standalone, wire
 from trtbuild.records import manifest
 from trtbuild.records.interface import Feed
-from trtbuild.runtime import launch, worker
-from trtbuild.runtime.weak_form import weak_form
+from trtbuild.runtime import launch
 from trtbuild.support.content import File, Files
 from trtbuild.validation import engine_check, limits, without_samples
 
-RUNNER, OLDER_MODEL = "runner.pyz", "model_trt8.onnx"
+RUNNER = "runner.pyz"
 
 
 def added_to(export: Export, bundle: Bundle) -> Export:
@@ -45,18 +43,14 @@ def added_to(export: Export, bundle: Bundle) -> Export:
 
 def _forms(export: Export, bundle: Bundle) -> tuple[dict[str, Any], Files]:
     """For each way to build, its settings or why it cannot be had; and any graph that the export lacks for those."""
-    files, model, float_model = export.files, export.model, export.float_model
-    forms: dict[str, Any] = {"typed": {"model": model, "weakly": None}}
+    forms: dict[str, Any] = {"typed": {"model": export.model, "weakly": None}}
     if obstacle := bundle.legacy_obstacle:
         return forms | dict.fromkeys(("weak", "table"), f"{obstacle}."), {}
-    with worker.scratch({name: file for name, file in files.items() if name.startswith(model)}) as folder:
-        typed = onnxfile.read(folder / model).graph
-        graph, weakly = weak_form(typed, manifest.pins_of(bundle.record.layers), generations.OLDEST, False)
-        graphs = {} if graph is typed else protos.to_files(graph, OLDER_MODEL)
-    table = manifest.TABLE if bundle.is_int8 else None
-    from_table = {"model": float_model, "weakly": weakly | {"pins": bundle.float_layers, "table": table}}
-    forms["weak"] = {"model": next(iter(graphs), model), "weakly": weakly}
-    forms["table"] = from_table  # Even where this export lacks its files, so that formats can share one runner.
+    model, graphs, weakly = bundle.weak(export.graph, export.model)
+    from_table = weakly | {"pins": bundle.float_layers, "table": manifest.TABLE if bundle.is_int8 else None}
+    forms["weak"] = {"model": model, "weakly": weakly}
+    # Even where this export lacks its files, so that formats can share one runner.
+    forms["table"] = {"model": export.float_model, "weakly": from_table}
     return forms, graphs
 
 

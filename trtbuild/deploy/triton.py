@@ -8,7 +8,7 @@ import numpy as np
 from onnx import NodeProto, ValueInfoProto, helper
 
 from trtbuild.deploy import libraries, served_shapes, text, trtexec
-from trtbuild.deploy.bundle import FLOAT_MODEL, Bundle, Export, text_file
+from trtbuild.deploy.bundle import Bundle, Export, text_file
 from trtbuild.deploy.served_shapes import ServedShapes
 from trtbuild.graph import names, protos
 from trtbuild.graph.model import Graph
@@ -27,7 +27,8 @@ def export(bundle: Bundle) -> Export:
     has_plan = bundle.has_full_engine and not scalars
     is_legacy = has_plan and bundle.is_of_tensorrt8
     model = _RESHAPED_MODEL if scalars else manifest.MODEL
-    made = protos.to_files(_without_scalars(bundle.typed, scalars), model) if scalars else bundle.copied(model)
+    graph = _without_scalars(bundle.typed, scalars) if scalars else None
+    made = protos.to_files(graph, model) if graph else bundle.copied(model)
     made |= bundle.libraries | (_legacy_builder(bundle, plan) if is_legacy else _builder(bundle, model, plan))
     rebuild = f"`sh {_SCRIPT}`" if _SCRIPT in made else f"`python3 runner.pyz --output {plan}`"
     if has_plan:
@@ -40,7 +41,8 @@ def export(bundle: Bundle) -> Export:
         remark = f"{why}. Run {rebuild} in Triton's container, on the GPU that will serve it."
     config = _config(bundle, name, shapes, is_legacy)
     made[f"repository/{name}/config.pbtxt"] = text_file(f"# {text.one_line(remark)}", *config)
-    return Export(made, [remark, *_notes(bundle, shapes, scalars, is_legacy)], widened_scalars=scalars, model=model)
+    notes = [remark, *_notes(bundle, shapes, scalars, is_legacy)]
+    return Export(made, notes, widened_scalars=scalars, model=model, graph=graph)
 
 
 def _builder(bundle: Bundle, model: str, plan: str) -> Files:
@@ -52,8 +54,8 @@ def _legacy_builder(bundle: Bundle, plan: str) -> Files:
     profiles = bundle.record.profiles
     if len(profiles) > 1 or trtexec.legacy_obstacle(bundle):
         return {}
-    arguments = trtexec.legacy_arguments(bundle, FLOAT_MODEL, plan, next(iter(profiles), {}))
-    return bundle.legacy_files() | {_SCRIPT: trtexec.script("Triton, with TensorRT 8.4 to 8.6", arguments)}
+    arguments = trtexec.legacy_arguments(bundle, bundle.for_tensorrt8, plan, next(iter(profiles), {}))
+    return bundle.for_tensorrt8.files | {_SCRIPT: trtexec.script("Triton, with TensorRT 8.4 to 8.6", arguments)}
 
 
 def _without_scalars(graph: Graph, scalars: Collection[str]) -> Graph:

@@ -4,12 +4,13 @@ import shlex
 from collections.abc import Iterator
 
 from trtbuild.deploy import libraries, text
-from trtbuild.deploy.bundle import FLOAT_MODEL, Bundle, Export
+from trtbuild.deploy.bundle import Bundle, Export, Legacy
 from trtbuild.records import manifest
 from trtbuild.support.content import File
 from trtbuild.support.errors import InputError
 
 Profile = dict[str, list[list[int]]]
+FROM_TABLE = "DLA takes its scales from the table, which is less exact: `python3 runner.pyz --dla-core 0` checks it."
 _WORKSPACE = 1 << 30  # 8.2 defaults to 16 MB, too little for most kernels. A Nano has 2 GB or more.
 
 
@@ -21,20 +22,23 @@ def export(bundle: Bundle) -> Export:
     if obstacle := legacy_obstacle(bundle):
         return Export(made, [f"There is no script for TensorRT 8: {obstacle}."])
     first = next(iter(bundle.record.profiles), {})
-    made |= bundle.legacy_files()
-    made["trtexec8.sh"] = script("TensorRT 8.4 to 8.6", legacy_arguments(bundle, FLOAT_MODEL, manifest.ENGINE, first))
+    eight = bundle.for_tensorrt8
+    made |= bundle.implicit.files | eight.files
+    made["trtexec8.sh"] = script("TensorRT 8.4 to 8.6", legacy_arguments(bundle, eight, manifest.ENGINE, first))
     if not any(port.dtype == "uint8" for port in (*bundle.record.inputs, *bundle.record.outputs)):
-        precision, flags = _without_pins(bundle)
-        megabytes = bundle.builder_options.get("workspace", _WORKSPACE) >> 20
-        arguments = [*_legacy_source(bundle, FLOAT_MODEL, manifest.ENGINE, first), f"--workspace={megabytes}"]
-        made["trtexec82.sh"] = script(f"TensorRT 8.2, in {precision}", [*arguments, *flags])
-        if flags != _flags(bundle):
-            notes.append(f"8.2's trtexec cannot keep single layers in float, so trtexec82.sh builds in {precision}.")
+        needs_fp32 = bundle.has_half and "fp32" in eight.pins.values()
+        flags = [each for each in _flags(bundle, eight) if each != "--fp16" or not needs_fp32]
+        workspace = f"--workspace={bundle.builder_options.get('workspace', _WORKSPACE) >> 20}"
+        arguments = [*_legacy_source(bundle, eight.model, manifest.ENGINE, first), workspace, *flags]
+        made["trtexec82.sh"] = script("TensorRT 8.2", arguments)
+        if needs_fp32:
+            notes.append("8.2's trtexec cannot keep single layers in FP32, so trtexec82.sh uses no FP16.")
     if bundle.has_half:
         fixed = {name: [best] * 3 for name, (_, best, _) in first.items()}
         core = f"--useDLACore={bundle.builder_options.get('dla_core', 0)}"
-        arguments = [*legacy_arguments(bundle, FLOAT_MODEL, manifest.ENGINE, fixed), core]
+        arguments = [*legacy_arguments(bundle, bundle.implicit, manifest.ENGINE, fixed), core]
         made["trtexec_dla.sh"] = script("DLA, with TensorRT 8.4 to 10.7", [*arguments, "--allowGPUFallback"])
+        notes += [FROM_TABLE] * bundle.is_int8
         if fixed != first:
             notes.append("DLA takes one shape, so its engine has only the `opt` shape of the first profile.")
     if len(bundle.record.profiles) > 1:
@@ -60,10 +64,10 @@ def legacy_obstacle(bundle: Bundle) -> str:
     return bundle.legacy_obstacle_for("trtexec", set(",*'").isdisjoint)
 
 
-def legacy_arguments(bundle: Bundle, model: str, engine: str, profile: Profile) -> list[str]:
-    arguments = [*_legacy_source(bundle, model, engine, profile), *_flags(bundle), *_builder(bundle)]
-    if bundle.has_half and bundle.float_layers:
-        pins = ",".join(f"{name}:{precision}" for name, precision in bundle.float_layers.items())
+def legacy_arguments(bundle: Bundle, form: Legacy, engine: str, profile: Profile) -> list[str]:
+    arguments = [*_legacy_source(bundle, form.model, engine, profile), *_flags(bundle, form), *_builder(bundle)]
+    if bundle.has_half and form.pins:
+        pins = ",".join(f"{name}:{precision}" for name, precision in form.pins.items())
         arguments += ["--precisionConstraints=obey", f"--layerPrecisions={pins}"]
     return arguments
 
@@ -72,15 +76,8 @@ def _legacy_source(bundle: Bundle, model: str, engine: str, profile: Profile) ->
     return [f"--onnx={model}", f"--saveEngine={engine}", *_shapes(profile), *_plugins(bundle, "--plugins")]
 
 
-def _flags(bundle: Bundle) -> list[str]:
-    return ["--fp16"] * bundle.has_half + ["--int8", f"--calib={manifest.TABLE}"] * bundle.is_int8
-
-
-def _without_pins(bundle: Bundle) -> tuple[str, list[str]]:
-    """The narrowest precision that every layer may have, and its flags."""
-    if not bundle.has_half or "fp32" in bundle.float_layers.values():
-        return "FP32", []
-    return ("INT8", _flags(bundle)) if bundle.is_int8 and not bundle.float_layers else ("FP16", ["--fp16"])
+def _flags(bundle: Bundle, form: Legacy) -> list[str]:
+    return ["--fp16"] * bundle.has_half + ["--int8"] * bundle.is_int8 + [f"--calib={manifest.TABLE}"] * form.table
 
 
 def _builder(bundle: Bundle) -> Iterator[str]:
