@@ -1,4 +1,4 @@
-"""Rewrites that must leave a model's results as they were: attention without copies, and pixels in the graph."""
+"""Rewrites that must leave a model's results as they were: attention, patches, GELU, and pixels in the graph."""
 
 import numpy as np
 import onnx
@@ -59,6 +59,28 @@ def test_keys_and_values_come_straight_from_their_products(project, projections,
 def test_attention_whose_biases_matter_keeps_them(project, scores, outputs):
     project.write(attention(APART, scores, outputs)).build("precision.default=fp16")
     assert feeder_of(project.built, "Reshape_k4").op_type == "Add" and project.worst_sqnr() > 50
+
+
+@pytest.mark.parametrize(
+    ("attributes", "side", "op"),
+    [("strides=[8,16]", 32, "MatMul"), ("strides=[8,16]", 36, "Conv"), ("strides=[8,8]", 32, "Conv")]
+    + [("strides=[8,16], pads=[1,1,1,1]", 32, "Conv")],
+)
+def test_patches_are_a_product_only_where_they_tile_the_picture(project, attributes, side, op):
+    body = f"y = Conv<{attributes}>(x, w, b)"
+    model = graph(f"(float[1,3,{side},48] x) => (float[1,8,r,c] y)", body, w=(8, 3, 8, 16), b=normal(8))
+    result = project.write(model, target="tensorrt").build("precision.default=fp16")
+    assert next(node.op_type for node in project.built.graph.node if node.name == "Conv_y") == op
+    assert project.worst_sqnr() > 55 and result.engine.is_file()
+
+
+@pytest.mark.parametrize(("precision", "kept", "most"), [("fp16", False, 2e-3), ("fp32", True, 1e-6)])
+def test_erf_gives_way_to_tanh_in_fp16_alone_and_at_any_magnitude(project, precision, kept, most):
+    model = graph("(float[1,64] x) => (float[1,64] y)", "h = MatMul(x, w)  y = Erf(h)", w=np.eye(64, dtype=np.float32))
+    project.write(model).build(f"precision.default={precision}")
+    assert ("Erf" in {node.op_type for node in project.built.graph.node}) == kept
+    feeds = [{"x": np.linspace(-peak, peak, 64, dtype=np.float32)[None]} for peak in (3, 6e4)]
+    assert np.abs(run(model, feeds)[0] - run(project.built, feeds)[0]).max() < most
 
 
 @pytest.mark.parametrize(("precision", "least"), [("fp32", 100), ("int8", 28)])
