@@ -32,8 +32,8 @@ def weak_form(typed: Graph, pins: Mapping[str, str], release: tuple[int, ...], f
     if not from_table:
         wanted = dict.fromkeys(_in_half(graph), "fp16") | {n: each for n, each in pinned.items() if each == "fp32"}
         graph = without_casts(graph) if is_int8 and has_half else graph
-        before, after = _before_int8(graph), _after_int8(graph)
-        free = after | {name for name in before if wanted.get(name) == "fp16" or before[name]}
+        near = _before_int8(graph) | _after_int8(graph)
+        free = {name for name, is_inside in near.items() if is_inside or wanted.get(name) == "fp16"}
         pinned = {name: each for name, each in wanted.items() if name in graph.by_name and name not in free}
     table = manifest.TABLE if from_table and is_int8 else None
     return graph, {"half": has_half or is_int8, "int8": is_int8, "pins": pinned, "table": table}
@@ -58,15 +58,17 @@ def _before_int8(graph: Graph) -> dict[str, bool]:
     return found
 
 
-def _after_int8(graph: Graph) -> set[str]:
-    """The activations that TensorRT takes into an INT8 convolution, and computes there in FP32."""
-    kernel_of, fused = dict[str, str](), set[str]()
+def _after_int8(graph: Graph) -> dict[str, bool]:
+    """The nodes that TensorRT may join with an INT8 layer before them, each with whether it is a Conv's activation.
+
+    Such an activation is computed in FP32 whatever its pin says.
+    """
+    found, given = dict[str, bool](), dict[str, bool]()
+    dequantized = {node.output[0] for node in graph.nodes if node.op_type == DQ}
     for node in graph.nodes:
         read = [name for name in node.input if name and name not in graph.weights]
-        makers = {graph.producer[name].op_type if name in graph.producer else "" for name in read}
-        if node.op_type == "Conv" and makers == {DQ}:
-            kernel_of[node.output[0]] = node.name
-        elif node.op_type in ELEMENTWISE and len(kernels := {kernel_of.get(name, "") for name in read}) == 1:
-            kernel_of[node.output[0]] = kernels.pop()
-            fused.update([node.name] if kernel_of[node.output[0]] else [])
-    return fused
+        if dequantized.intersection(read):
+            given[node.output[0]] = node.op_type == "Conv"
+        elif node.op_type in ELEMENTWISE and any(name in given for name in read):
+            found[node.name] = given[node.output[0]] = all(given.get(name, False) for name in read)
+    return found
