@@ -16,7 +16,7 @@ import venv
 from pathlib import Path
 
 import pytest
-from kit import PYRAMID, contents, pyramid, ran, with_plugin
+from kit import PYRAMID, contents, convnet, pyramid, ran, with_plugin
 
 import trtbuild
 from trtbuild.runtime import launch, worker
@@ -117,6 +117,15 @@ def test_a_python_plugin_is_sent_with_what_it_imports(project, bare, ssh):
     project.file("names/__init__.py", ""), project.file("names/ours.py", 'NAME = "Squash"')
     with_plugin(project, ('NAME = "Squash"', "from names.ours import NAME"))
     assert project.build(at([*ssh, bare])).engine.is_file()
+
+
+def test_two_libraries_of_one_file_name_are_both_sent(project, bare):
+    with_plugin(project)
+    project.file("other/plugin.py", (project.folder / "plugin.py").read_text().replace("Squash", "Flatten2"))
+    model = convnet("p = custom.Squash<gain=0.5>(t)  y = custom.Flatten2<gain=0.5>(p)")
+    libraries = {"Squash": "plugin.py", "Flatten2": "other/plugin.py"}
+    plugins = {op: {"library": path, "reference": "squash:run"} for op, path in libraries.items()}
+    assert project.write(model, plugins=plugins, target="tensorrt").build(at([bare])).engine.is_file()
 
 
 def test_the_command_is_in_no_record_and_is_no_drift(project, bare):

@@ -160,7 +160,7 @@ class Bundle:
     @cached_property
     def libraries(self) -> dict[str, File]:
         """Plugin libraries, by the name that they get in the export."""
-        found = {}
+        found, places = {}, dict[str, str]()
         for plugin in self.record.plugins:
             if plugin.library and plugin.library.endswith(".py"):
                 raise InputError(
@@ -168,7 +168,9 @@ class Bundle:
                     "Build it as a shared library."
                 )
             if plugin.library:
-                found[Path(plugin.library).name] = File.of(
+                if places.setdefault(name := Path(plugin.library).name, plugin.library) != plugin.library:
+                    raise InputError(f"Two plugin libraries are named {name}. Rename one, and build again.")
+                found[name] = File.of(
                     files.local_file(str(self.folder / plugin.library), f"plugins.{plugin.op}.library").read_bytes()
                 )
         return found

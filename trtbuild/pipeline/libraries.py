@@ -61,12 +61,16 @@ class Libraries:
         """What TensorRT's process must load."""
         fields = {op: each.scale_fields if op in int8_ops else [] for op, each in self._source.plugins.items()}
         paths = {op: str(path) for op, path in self._paths.items()}
-        sent = {op: {_place(name, path): str(path) for name, path in each.items()} for op, each in self.files.items()}
+        own = {path: self._published_name(path) for path in self._paths.values()}  # Two may have one file name.
+        sent = {
+            op: {own.get(path) or _place(name, path): str(path) for name, path in each.items()}
+            for op, each in self.files.items()
+        }
         more = {op: {"library": paths.get(op), "files": sent.get(op, {}), "scale_fields": fields[op]} for op in fields}
         return [{**vars(each), **more[each.op]} for each in self.records]
 
 
 def _place(module: str, path: Path) -> str:
     """Where that module's file must lie to be imported."""
-    packages = module.split(".")[: None if path.stem == "__init__" else -1] if path.suffix == ".py" else []
+    packages = module.split(".")[: None if path.stem == "__init__" else -1]
     return "/".join([*packages, path.name])
