@@ -102,6 +102,7 @@ def test_a_weakly_typed_network_is_pinned_to_the_plan(project):
     overrides = [{"layers": "Conv_t2", "precision": "fp32"}, {"layers": "Conv_t3", "precision": "fp16"}]
     record = project.write(chain(5), precision={"overrides": overrides}).build().manifest
     typed, pins = onnxfile.read(project.out / "model.onnx").graph, manifest.pins_of(record.layers)
+    assert weak_form(typed, {}, (8, 5), False)[0] is typed
     form, weakly = weak_form(typed, pins, (8, 5), False)
     assert weakly == {"half": True, "int8": True, "pins": {"Conv_t2": "fp32"}, "table": None}
     assert "Cast" not in {node.op_type for node in form.nodes}

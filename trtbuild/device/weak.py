@@ -32,8 +32,9 @@ def _pin(trt: Any, config: Any, network: Any, pins: Mapping[str, str], from_tabl
         if layer.name in pins and is_float and layer.type not in (trt.LayerType.CONSTANT, trt.LayerType.IDENTITY):
             config.set_flag(flag)
             layer.precision = types[pins[layer.name]]
-            for index in range(len(outputs)) if pins[layer.name] == "fp32" or not from_table else ():
-                layer.set_output_type(index, layer.precision)  # Or it could still overflow on its way to the next.
+            for index, each in enumerate(outputs):  # Or it could still overflow on its way to the next.
+                if pins[layer.name] == "fp32" or not (from_table or each.is_network_output):
+                    layer.set_output_type(index, types[pins[layer.name]])
 
 
 def calibrator(trt: Any, table: bytes) -> Any:

@@ -19,24 +19,30 @@ _COMMUTING = ("Cast", "Concat", "Flatten", "Identity", "MaxPool", "Relu", "Resha
 
 
 def weak_form(typed: Graph, pins: Mapping[str, str], release: tuple[int, ...], from_table: bool) -> tuple[Graph, Weak]:
-    """With `from_table`, the graph loses its Q/DQ pairs, and a calibration table gives their scales.
-
-    With pairs it loses its casts: 8.5 moves a Q up through one, and then has no kernel that gives the cast's type.
-    """
+    """With `from_table`, the graph loses its Q/DQ pairs, and a calibration table gives their scales."""
     nodes = list(all_nodes(typed.nodes))
     is_int8 = any(node.op_type == DQ for node in nodes)
     has_half = any(node.op_type == "Cast" and attribute(node, "to") == TensorProto.FLOAT16 for node in nodes)
     has_half = has_half or any(weight.dtype == np.float16 for weight in typed.weights.values())
     graph, exact = older.for_parser(float_twin(typed) if from_table else typed, release)
     pinned = older.pins_for(graph, pins) | dict.fromkeys(exact, "fp32")
-    if not from_table:
-        wanted = dict.fromkeys(_in_half(graph), "fp16") | {n: each for n, each in pinned.items() if each == "fp32"}
-        graph = without_casts(graph) if is_int8 and has_half else graph
-        near = _before_int8(graph) | _after_int8(graph)
-        free = {name for name, is_inside in near.items() if is_inside or wanted.get(name) == "fp16"}
-        pinned = {name: each for name, each in wanted.items() if name in graph.by_name and name not in free}
+    if not from_table:  # Beside Q/DQ pairs, a layer that has none is in float already.
+        pinned = {name: each for name, each in pinned.items() if each == "fp32"}
+        graph, pinned = _constrained(graph, pinned, is_int8) if pinned and has_half else (graph, pinned)
     table = manifest.TABLE if from_table and is_int8 else None
     return graph, {"half": has_half or is_int8, "int8": is_int8, "pins": pinned, "table": table}
+
+
+def _constrained(graph: Graph, in_fp32: dict[str, str], is_int8: bool) -> tuple[Graph, dict[str, str]]:
+    """A pin makes TensorRT take casts strictly too, and 8.5 then has no kernel for one that it moved a Q up through.
+
+    So beside Q/DQ pairs, pins stand in for the casts.
+    """
+    wanted = dict.fromkeys(_in_half(graph), "fp16") | in_fp32
+    graph = without_casts(graph) if is_int8 else graph
+    near = _before_int8(graph) | _after_int8(graph)
+    free = {name for name, is_inside in near.items() if is_inside or wanted.get(name) == "fp16"}
+    return graph, {name: each for name, each in wanted.items() if name in graph.by_name and name not in free}
 
 
 def _in_half(graph: Graph) -> list[str]:
