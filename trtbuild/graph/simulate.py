@@ -13,6 +13,7 @@ from trtbuild.graph.passes import unsigned
 
 # Each half type's 2 ** (bits of float32 that it lacks) + 1, and the magnitude past which it is infinite.
 _HALVES = {TensorProto.FLOAT16: (2.0**13 + 1, 65519.99), TensorProto.BFLOAT16: (2.0**16 + 1, 3.39e38)}
+_MOST_TERMS = 1 << 15  # Of a sum of products of bytes, in 32 bits.
 
 
 class _Steps:
@@ -23,7 +24,7 @@ class _Steps:
 
     def add(self, node: NodeProto, op: str, *operands: str | float | np.ndarray) -> str:
         """A step in the place of `node`. Numbers are FP32."""
-        inputs = [each if isinstance(each, str) else self.namer(f"{node.name}/{each}") for each in operands]
+        inputs = [each if isinstance(each, str) else self.namer(f"{node.name}/operand") for each in operands]
         for name, each in zip(inputs, operands, strict=True):
             if not isinstance(each, str):
                 self.weights[name] = each if isinstance(each, np.ndarray) else np.array(each, np.float32)
@@ -37,6 +38,48 @@ def simulated(typed: Graph) -> Graph:
     ONNX Runtime left to itself computes FP16 in FP32, which hides overflow, and dequantizes weights on every run.
     """
     return floats.lifted(_with_float_plugins(_with_fp4_arithmetic(_with_float_weights(typed))), rounding=True)
+
+
+def with_integer_products(typed: Graph) -> Graph:
+    """`typed` with the sums of its INT8 MatMuls in integers, as on a GPU. A CPU makes those faster than floats.
+
+    Both operands are unsigned, since ONNX Runtime's kernels for signed ones saturate on some CPUs.
+    """
+    steps, middle = _Steps(typed), np.array(128, np.uint8)
+    for node in typed.nodes:
+        if not (operands := _int8_operands(typed, node)):
+            steps.nodes.append(node)
+            continue
+        step, (tensor, unit, codes, scales) = partial(steps.add, node), operands
+        steps.weights[weight := steps.namer(f"{node.name}/codes")] = _unsigned(codes)
+        sums = step("MatMulInteger", step(Q, tensor, unit, middle), weight, middle, middle)
+        steps.nodes.append(floats.cast(sums, product := steps.namer(f"{node.name}/sums"), floats.FLOAT))
+        step("Mul", product, unit * scales)
+        steps.nodes[-1].output[0] = node.output[0]
+    return typed.with_(nodes=steps.nodes, weights=steps.weights).pruned()
+
+
+def _unsigned(codes: Weight) -> Derived:
+    return Derived(codes.shape, np.dtype(np.uint8), lambda: np.asarray(codes).view(np.uint8) ^ np.uint8(128))
+
+
+def _int8_operands(graph: Graph, node: NodeProto) -> tuple[str, np.ndarray, Weight, np.ndarray] | None:
+    """Of a MatMul that has symmetric pairs: what enters its Q and that scale, and its weight's codes and scales."""
+    if node.op_type != "MatMul" or is_custom(node):
+        return None
+    left, right = map(graph.producer.get, node.input)
+    entry = left and graph.producer.get(left.input[0])
+    if not (left and right and entry) or (entry.op_type, left.op_type, right.op_type) != (Q, DQ, DQ):
+        return None
+    names = [*left.input[1:], *right.input]
+    if len(names) != 5 or entry.input[1:] != names[:2] or not all(name in graph.weights for name in names):
+        return None
+    codes, (unit, zero, scales, zeros) = graph.weights[names.pop(2)], map(graph.array, names)
+    is_symmetric = all(each.dtype == np.int8 and not each.any() for each in (zero, zeros))
+    is_matrix = len(codes.shape) == 2 and codes.shape[0] < _MOST_TERMS
+    is_by_output = not scales.ndim or (scales.ndim == 1 and attribute(right, "axis", 1) in (1, -1))
+    fits = is_symmetric and is_matrix and is_by_output and not unit.ndim and unit.dtype == scales.dtype == np.float32
+    return (entry.input[0], unit, codes, scales) if fits else None
 
 
 def as_arithmetic(graph: Graph) -> Graph:

@@ -1,7 +1,7 @@
 """Running a typed graph on samples, beside the float model's outputs for them."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
 
@@ -10,14 +10,16 @@ from trtbuild.graph.executor import Executor
 from trtbuild.graph.model import Graph
 from trtbuild.graph.network import Network
 from trtbuild.graph.plugins.custom_ops import Reference
-from trtbuild.graph.simulate import simulated
+from trtbuild.graph.simulate import simulated, with_integer_products
 from trtbuild.records.interface import Feed
-from trtbuild.records.roles import Role
+from trtbuild.records.roles import PLAIN, Role
 from trtbuild.support import parallel
 from trtbuild.validation import cross_check
 from trtbuild.validation.comparison import Comparison, batch_of
 
 _LONG_SEQUENCE = 16  # Calls.
+_FEWEST_TO_STOP = 8
+_TELLING_VALUES, _FEWEST = 2_000_000, 4  # Of each output; and samples.
 
 
 @dataclass(frozen=True)
@@ -31,14 +33,21 @@ class Simulator:
     roles: Sequence[Role] = ()
     truths: Callable[[Sample], list[Feed]] | None = None  # For each call of one of the samples' sequences.
 
+    def on_few(self) -> "Simulator":
+        """On no more samples than tell the noise of plain values, of which large outputs take few."""
+        if self.samples.sequences or any(role.kind not in PLAIN for role in self.roles):
+            return self
+        truth = self.truth(self.samples.samples[0])
+        values = min((truth[name].size for name in self.network.judged if name in truth), default=0)
+        return replace(self, samples=self.samples.first(max(_TELLING_VALUES // max(values, 1), _FEWEST)))
+
     def guided_feed(self, sample: Sample, truth: Feed) -> Feed:
         return {**sample.load(), **{name: truth[name] for name in self.network.chosen}}
 
     def outputs(self, typed: Graph, label: str, guided: bool = True) -> Iterator[tuple[Feed, Feed, Feed]]:
         """For each sample: the float model's outputs, those of `typed`, and what they were fed."""
         view = self.network.guided if guided else self.network.whole
-        graph = view(simulated(typed))
-        on_cpu = Executor(graph, self.references).run
+        on_cpu = Executor(view(simulated(with_integer_products(typed))), self.references).run
 
         def run(sample: Sample, execute: Callable[[Feed], Feed] = on_cpu) -> tuple[Feed, Feed, Feed]:
             truth = self.truth(sample)
@@ -47,7 +56,10 @@ class Simulator:
 
         if self.on_gpu is None or not guided:
             return parallel.ordered_map(run, self.samples.samples, self.workers, label)
-        on_gpu, first = partial(run, execute=self.on_gpu(graph)), self.samples.samples[: cross_check.SAMPLES]
+        on_gpu, first = (
+            partial(run, execute=self.on_gpu(view(simulated(typed)))),
+            self.samples.samples[: cross_check.SAMPLES],
+        )
         truths, seen, _ = zip(*parallel.ordered_map(run, first, self.workers), strict=True)
         checked = list(map(on_gpu, first))
         cross_check.require_alike(truths, seen, [got for _, got, _ in checked])
@@ -56,12 +68,15 @@ class Simulator:
     def _judged(self, outputs: Feed) -> Feed:
         return loop.judged(outputs) if (loop := self.samples.loop) else outputs
 
-    def compare(self, typed: Graph, label: str) -> Comparison:
+    def compare(self, typed: Graph, label: str, until: Callable[[Comparison], bool] | None = None) -> Comparison:
+        """It stops after a quarter or a half of the samples, if `until` holds by then."""
         if self.samples.sequences:
             return self._on_own_state(typed, label)
-        comparison = Comparison(self.roles)
-        for truth, got, feed in self.outputs(typed, label):
+        comparison, stops = Comparison(self.roles), (len(self.samples) // 4, len(self.samples) // 2)
+        for count, (truth, got, feed) in enumerate(self.outputs(typed, label), 1):
             comparison.add(truth, got, batch_of(feed), feed)
+            if until and count in stops and count >= _FEWEST_TO_STOP and until(comparison):
+                break
         return comparison
 
     def by_sequence(self, typed: Graph, label: str) -> Iterator[list[tuple[Feed, Feed, Feed]]]:
