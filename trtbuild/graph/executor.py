@@ -1,5 +1,6 @@
 """Running a graph on the CPU, as a chain of ONNX Runtime sessions with plugins' references between them."""
 
+import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -24,7 +25,8 @@ Observer = Callable[[Values], None]
 # A part ends at any of these. They bound the copies made while a session loads, the activations alive at once,
 # and the time of ONNX Runtime's optimiser, which grows faster than the graph.
 _PART_WEIGHT_BYTES = 128 << 20
-_PART_OBSERVED = 12
+_PART_OBSERVED = 12  # Tensors. A small one counts as its share of `_LARGE` values, and at least `_LEAST_SHARE`.
+_LARGE, _LEAST_SHARE = 1 << 16, 0.1
 _PART_NODES = 1000
 _UNSOUND = ["ReluQuantRewrite", "ClipQuantRewrite"]  # They drop the activation before an FP8 Q.
 
@@ -130,8 +132,10 @@ class Executor:
         self.graph, self._loads = graph, loads
         self.observed = set(observed)
         self._references = references or {}
+        self._types = protos.infer_types(graph) if observed else {}
         groups = list(self._groups(graph.upstream([*graph.output_names, *observed]), starts))
-        self._types = protos.infer_types(graph) if len(groups) > 1 or graph.hints else {}
+        if not observed and (len(groups) > 1 or graph.hints):
+            self._types = protos.infer_types(graph)
         self._types |= {each.name: each.type for each in graph.inputs}
         last_use = {name: index for index, nodes in enumerate(groups) for node in nodes for name in reads(node)}
         last_use |= dict.fromkeys(graph.output_names, len(groups))
@@ -139,7 +143,7 @@ class Executor:
 
     def _groups(self, nodes: Sequence[NodeProto], starts: Collection[str]) -> Iterator[list[NodeProto]]:
         group: list[NodeProto] = []
-        size = observed = 0
+        size, observed = 0, 0.0
         for node in nodes:
             weight = sum(self.graph.weights[name].nbytes for name in node.input if name in self.graph.weights)
             full = size + weight > _PART_WEIGHT_BYTES or observed >= _PART_OBSERVED or len(group) >= _PART_NODES
@@ -148,9 +152,16 @@ class Executor:
                 group, size, observed = [], 0, 0
             group.append(node)
             size += weight
-            observed += sum(name in self.observed for name in node.output)
+            observed += sum(self._share(name) for name in node.output if name in self.observed)
         if group:
             yield group
+
+    def _share(self, tensor: str) -> float:
+        """An unknown first axis is taken for the batch."""
+        sizes = protos.dims(self._types[tensor])
+        if sizes is None or None in sizes[1:]:
+            return 1
+        return min(max(math.prod(size or 1 for size in sizes) / _LARGE, _LEAST_SHARE), 1)
 
     def _part(self, nodes: list[NodeProto], index: int, last_use: Mapping[str, int]) -> Part:
         made = dict.fromkeys(name for node in nodes for name in node.output if name)
