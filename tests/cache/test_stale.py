@@ -190,9 +190,9 @@ def test_after_any_edits_the_cached_build_equals_a_cold_one(edits):
 
 
 def test_large_outputs_are_not_cached_and_a_sweep_computes_them_once(project):
-    model = convnet("y = Conv(t, wc)", "(float[1,16,8,8] x) => (float[1,1024,8,8] y)", wc=(1024, 16, 1, 1))
+    model = convnet("y = Conv(t, wc)", "(float[1,16,8,8] x) => (float[1,2048,8,8] y)", wc=(2048, 16, 1, 1))
     trtbuild.sweep(project.write(model).recipe, ["algorithm=mse,minmax"])
-    assert sum(entry.size for entry in store.Store.at(None).entries()) < 0.25 * 48 * 1024 * 64 * 4
+    assert sum(entry.size for entry in store.Store.at(None).entries()) < 0.25 * 48 * 2048 * 64 * 4
     stages = manifest.read(project.out / "algorithm=minmax").stages
     assert stages["reference"].cached and not stages["validation"].cached
 

@@ -17,6 +17,7 @@ from trtbuild.graph import normalize, onnxfile, protos
 from trtbuild.graph.executor import Executor
 from trtbuild.graph.network import Network
 from trtbuild.quantize import ranges, weights
+from trtbuild.recovery import survey
 from trtbuild.recovery.tuning import tune
 
 trt = pytest.importorskip("tensorrt_rtx")
@@ -98,8 +99,18 @@ def test_the_normal_form_and_smoothing_compute_what_the_source_does_within_the_d
     beyond = [name for name, values in seen.items() if values.max() > bounds[name] * 1.001]
     assert not beyond, onnx.printer.to_text(onnx.GraphProto(node=model.graph.node))
     samples = SampleSet([Sample("", "", [Record("", {})], lambda feed=feed: feed) for feed in FEEDS])
-    tuning = tune(network, Needs(watch, [], list(network.layers), []), measured, samples, {}, 1)
-    assert sqnr(truth, run(as_model(weights.rescaled(network.graph, tuning.rescales)), FEEDS)[0]) > 90
+    needs = Needs(watch, [], list(network.layers), [])
+    tuning = tune(network, needs, measured, survey.take(network, needs, samples, {}, 1), 1)
+    smoothed = weights.rescaled(network.graph, tuning.rescales)
+    assert sqnr(truth, run(as_model(smoothed), FEEDS)[0]) > 90
+    executor, recorders = (
+        Executor(with_passing(network, smoothed), {}, watch.observed),
+        [Recorder(watch, "") for _ in FEEDS],
+    )
+    for feed, recorder in zip(FEEDS, recorders, strict=True):
+        executor.run(feed, recorder)
+    again = statistics.merge(watch, [recorder.observation() for recorder in recorders])
+    assert tuning.statistics.peaks == pytest.approx(again.peaks, rel=1e-3, abs=1e-5)
 
 
 @given(model=models(), precision=st.sampled_from(["int8", "int8", "fp16"]))

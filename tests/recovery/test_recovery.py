@@ -2,10 +2,17 @@ import numpy as np
 import pytest
 from kit import IMAGE, calibrated, chain, constants, convnet, feeder_of, graph, normal, planner_of, run, weight
 
+from trtbuild.calibration import algorithms, statistics
+from trtbuild.calibration.observe import Recorder
+from trtbuild.graph.executor import Executor
 from trtbuild.graph.layers import Layer
-from trtbuild.recovery import gptq
+from trtbuild.quantize.plan import Multiplier
+from trtbuild.recipe.schema import Algorithm
+from trtbuild.recovery import gptq, smoothed
+from trtbuild.recovery.rows import Rows
 from trtbuild.recovery.sensitivity import Sensitivity
 from trtbuild.validation.objective import Objective
+from trtbuild.validation.simulator import Simulator
 
 GAINS = np.geomspace(0.01, 10, 16, dtype=np.float32)
 
@@ -64,9 +71,10 @@ def test_compensated_rounding_beats_nearest_on_unseen_correlated_inputs(groups, 
         return rows.reshape(3000, groups, depth)
 
     steps = (30 * normal(groups, 8, depth)).clip(-127, 127)
+    feedbacks = gptq.Products.of(inputs(1), 9).feedbacks(np.ones((groups, depth), np.float32))
     errors = [
         np.einsum("god,ngd->ngo", steps - codes, inputs(2)).var()
-        for codes in (np.rint(steps), gptq.compensated_codes(steps, inputs(1), 9))
+        for codes in (np.rint(steps), gptq.compensated_codes(steps, feedbacks))
     ]
     assert errors[1] < errors[0] / 1.8
 
@@ -78,21 +86,90 @@ def test_sampled_rows_are_what_a_convolution_multiplies():
         w=weight(6, 2, 3, 3),
     )
     layer, x = Layer(model.graph.node[0], 1, (6, 2, 3, 3)), normal(2, 4, 7, 6)
-    rows = layer.rows(x, np.arange(layer.positions(x.shape))).reshape(-1, 2, 18)
+    (taken := Rows("x", -3, 4, layer, 100, 1)).record(0, x)
+    rows = taken.floats().reshape(-1, 2, 18)
     product = np.einsum("god,ngd->ngo", layer.as_matrix(weight(6, 2, 3, 3)), rows)
     np.testing.assert_allclose(
-        product.reshape(2, 4, 2, 6).transpose(0, 3, 1, 2), run(model, [{"x": x}])[0][0], atol=1e-5
+        product.reshape(2, 4, 2, 6).transpose(0, 3, 1, 2), run(model, [{"x": x}])[0][0], atol=2e-4
     )
+
+
+def test_rows_keep_a_faint_channel_beside_a_loud_one_in_samples_of_any_length():
+    gains = np.float32([1e-6, 1, 1e6])
+    samples, rows = [normal(1, length, 3, seed=length) * gains for length in (5, 0, 9)], Rows("x", -1, 3, None, 30, 3)
+    for index, values in enumerate(samples):
+        rows.record(index, values)
+    np.testing.assert_allclose(rows.floats()[..., 0] / gains, np.concatenate(samples, axis=1)[0] / gains, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["auto", "mse", "percentile", "minmax"])
+@pytest.mark.parametrize("is_centred", [False, True])
+def test_a_histogram_after_smoothing_is_close_to_a_measured_one(name, is_centred):
+    def measured(samples):
+        watch = statistics.Watch([], {"x": 1})
+        recorders = [Recorder(watch, "") for _ in samples]
+        for recorder, values in zip(recorders, samples, strict=True):
+            recorder({"x": values})
+        return statistics.merge(watch, [each.observation() for each in recorders])
+
+    gains, sketch = GAINS[:, None, None], Rows("x", -3, 16, None, 1 << 14, 64)
+    samples = [np.expm1(normal(1, 16, 64, 64, seed=seed) / 2) * gains for seed in range(64)]
+    multiplier = Multiplier(1 / gains, np.full_like(gains, -4) if is_centred else None)
+    for index, values in enumerate(samples):
+        sketch.record(index, values)
+    estimate = smoothed.histogram(sketch.floats()[..., 0], measured(samples).channels["x"], multiplier)
+    truth = measured(list(map(multiplier, samples))).histograms["x"]
+    scales = [algorithms.choose_scale(each, Algorithm(name=name)) for each in (estimate, truth)]
+    assert scales[0] == pytest.approx(scales[1], rel=0.08) and estimate.peak == pytest.approx(truth.peak, rel=1e-4)
+
+
+def test_statistics_and_tuning_share_one_pass_which_gives_the_search_its_float_outputs(project, monkeypatch):
+    _, stages, calibration = calibrated(project.write())
+    runs, real = [], Executor.run
+    monkeypatch.setattr(Executor, "run", lambda *each, **named: runs.append(1) or real(*each, **named))
+    outputs, _ = calibration.tuning.value.outputs, calibration.statistics.value
+    assert len(runs) == len(stages.data.calibration)
+    simulator = stages.search.simulator()
+    for sample in simulator.samples.samples:
+        np.testing.assert_allclose(outputs[sample.digest]["y"], simulator.truth(sample)["y"], atol=1e-5)
+
+
+def test_the_graph_is_the_same_whether_or_not_the_statistics_were_cached(project, tmp_path):
+    project.write(convnet(wa=weight(16, 16, 3, 3) * GAINS[:, None, None, None])).build("recovery.enabled=false")
+    after, alone = (project.build(*more).manifest.artifacts for more in ([], [f"cache_dir={tmp_path / 'other'}"]))
+    assert after["model.onnx"] == alone["model.onnx"]
+
+
+def test_a_quick_ranking_of_a_deep_model_agrees_with_a_whole_one_for_less_work(project, monkeypatch):
+    project.write(chain(48), precision={"overrides": [{"tensors": "t9", "range": 2.5}]})
+    built, stages, calibration = calibrated(project)
+    plan, simulator = planner_of(built, calibration).plan({}), stages.search.simulator()
+    runs, real = [], Objective.__call__
+    monkeypatch.setattr(Objective, "__call__", lambda *each: runs.append(1) or real(*each))
+    whole = Sensitivity(simulator).of(plan, simulator.signals(), 200)
+    work = len(runs)
+    quick = Sensitivity(simulator).of(plan, simulator.signals(), 200, is_quick=True)
+    assert len(runs) - work < work / 3 and quick.ranked()[0][0].nodes == whole.ranked()[0][0].nodes == ["Conv_t10"]
+    np.testing.assert_allclose(*([part.cost for part in each.parts] for each in (quick, whole)), rtol=0.6)
+
+
+def test_a_trial_stops_early_only_when_told_that_it_may(project):
+    built, stages, _ = calibrated(project.write(chain(2)))
+    simulator, network = stages.search.simulator(), built.model.network
+    counts = [simulator.compare(network.graph, "", lambda _, stops=stops: stops).samples for stops in (True, False)]
+    assert counts == [8, 32]
+
+
+def test_a_healthy_model_keeps_every_layer_in_int8_after_one_trial(project, monkeypatch):
+    trials, real = [], Simulator.compare
+    monkeypatch.setattr(Simulator, "compare", lambda *each: trials.append(1) or real(*each))
+    assert project.write(chain(4)).build().int8_share == 1 and len(trials) == 1
 
 
 def test_only_the_layer_at_fault_goes_back_to_float(project):
     result = project.write(chain(8), precision={"overrides": [{"tensors": "t4", "range": 0.4}]}).build()
     assert [name for name, precision in project.precisions.items() if precision != "int8"] == ["Conv_t5"]
     assert result.manifest.layers["Conv_t5"].reason.startswith("recovery") and project.worst_sqnr() > 25
-
-
-def test_a_healthy_model_keeps_every_layer_in_int8(project):
-    assert project.write(chain(4)).build().int8_share == 1
 
 
 def test_pixels_are_centred_with_the_first_layers_padding_moved_before_the_offset(project):

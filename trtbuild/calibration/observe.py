@@ -5,7 +5,11 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from trtbuild.calibration.skips import with_passing
 from trtbuild.calibration.statistics import INFINITY_BIN, WINDOW, Observation, Watch
+from trtbuild.graph.executor import Executor
+from trtbuild.graph.network import Network
+from trtbuild.graph.plugins.custom_ops import Reference
 from trtbuild.kernels import loader
 from trtbuild.support.errors import InputError
 
@@ -16,6 +20,13 @@ def split_at(shape: tuple[int, ...], axis: int | None) -> tuple[int, int, int]:
         return 1, 1, math.prod(shape)
     axis %= len(shape)
     return math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :])
+
+
+def executor_for(network: Network, watch: Watch, references: Mapping[str, Reference]) -> Executor:
+    """It gives the model's outputs too, unless that would take a selection or a plugin."""
+    is_plain = not (network.selections or network.plugins)
+    graph = with_passing(network, network.graph)
+    return Executor(graph if is_plain else graph.with_(outputs=[]), references, watch.observed)
 
 
 class Recorder:
@@ -30,6 +41,8 @@ class Recorder:
         self._rows, self._counts, self._moments = list[np.ndarray](), list[np.ndarray](), list[np.ndarray]()
 
     def __call__(self, tensors: Mapping[str, np.ndarray]) -> None:
+        if self._rows and not tensors:
+            return
         arrays = {name: np.asarray(each, np.float32, order="C") for name, each in tensors.items()}
         rows = [
             (each.ctypes.data, *(split_at(each.shape, self.axes[name]) if name in self.axes else (1, 0, each.size)))
@@ -47,7 +60,7 @@ class Recorder:
                 )
             self.shapes[name] = list(arrays[name].shape)
         self._rows.append(np.concatenate([given, found], axis=1))
-        self._counts.append(counts[: found[:, 2].sum()])
+        self._counts.append(counts[: found[:, 2].sum()].copy())
         self._moments.append(moments)
 
     def observation(self) -> Observation:

@@ -8,6 +8,7 @@ import itertools
 import mmap
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -31,10 +32,10 @@ class Histogram:
 
     @classmethod
     def of(cls, counts: np.ndarray, least: int, peak: float) -> "Histogram":
-        """From the counts of all BINS, of which those from `least` on are kept."""
+        """From the counts of all BINS, of which those from `least` on are kept: as a view, if they are int64."""
         occupied = least + np.flatnonzero(counts[least : bin_of(peak) + 1])
         first, end = (int(occupied[0]), occupied[-1] + 1) if occupied.size else (0, 0)
-        return cls(first, counts[first:end].astype(np.int64), peak)
+        return cls(first, counts[first:end].astype(np.int64, copy=False), peak)
 
     @property
     def edges(self) -> np.ndarray:
@@ -66,6 +67,10 @@ class Watch:
     peaks: list[str]
     histograms: dict[str, int | None]  # Tensor to the axis of its channels, where they are wanted.
 
+    @cached_property
+    def observed(self) -> set[str]:
+        return {*self.peaks, *self.histograms}
+
     @property
     def key(self) -> list[object]:
         return [self.peaks, list(self.histograms.items())]  # Observations are stored in this order.
@@ -77,8 +82,8 @@ class Observation:
 
     shapes: dict[str, list[int]]
     peaks: np.ndarray
-    spans: np.ndarray  # For each histogram: its first bin, and how many bins it has in `counts`.
-    counts: np.ndarray
+    spans: np.ndarray  # For each histogram: its first bin, and how many entries it has in `counts`.
+    counts: np.ndarray  # An entry with the top bit set stands for that many empty bins.
     widths: np.ndarray  # For each histogram: how many channels it has in `moments`, and the values in one.
     moments: np.ndarray  # Peaks, dips and sums of squares, [3, all channels].
 

@@ -59,8 +59,13 @@ class Layer:
         return (-1 if self.weight_index else -2) if self.op == "MatMul" else 1
 
     @property
+    def axis_from_end(self) -> int:
+        """`channel_axis`, as a negative number."""
+        return 1 - len(self.shape) if self.op == "Conv" else -1 - (self.channel_axis in (0, -2))
+
+    @property
     def is_matrix(self) -> bool:
-        """Whether `as_matrix` and `rows` describe this layer."""
+        """Whether `as_matrix` describes this layer."""
         return self.output_axis is not None and (self.op == "Conv" or len(self.shape) == 2)
 
     @property
@@ -109,8 +114,7 @@ class Layer:
 
     def along_channels(self, values: np.ndarray) -> np.ndarray:
         """One value for each input channel, shaped to broadcast against the activation."""
-        trailing = len(self.shape) - 2 if self.op == "Conv" else int(self.channel_axis in (0, -2))
-        return values.reshape(-1, *[1] * trailing)
+        return values.reshape(-1, *[1] * (-1 - self.axis_from_end))
 
     def window(self, sizes: Sequence[int]) -> tuple[list[int], list[int], list[int], list[int]]:
         """A convolution's strides, dilations, leading pads and output sizes on an input of spatial `sizes`."""
@@ -145,22 +149,22 @@ class Layer:
     def macs(self, shape: Sequence[int]) -> int:
         return self.positions(shape) * math.prod(self.shape)
 
-    def rows(self, activation: np.ndarray, chosen: np.ndarray) -> np.ndarray:
-        """What the weight matrix multiplies at the `chosen` positions, as [position, channel, tap]."""
-        if self.op != "Conv":
-            last = np.moveaxis(activation, self.channel_axis if activation.ndim > 1 else 0, -1)
-            return last.reshape(-1, self.channels)[chosen, :, None]
-        sizes = activation.shape[2:]
-        strides, dilations, before, outputs = self.window(sizes)
-        batch, *place = np.unravel_index(chosen, (len(activation), *outputs))
+    @property
+    def has_window(self) -> bool:
+        """Whether it reads anything but each position's own channels."""
+        strides = attribute(self.node, "strides", ())
+        return self.op == "Conv" and (self.taps > 1 or self.is_padded or any(each > 1 for each in strides))
+
+    def patches(self, shape: Sequence[int], chosen: np.ndarray) -> np.ndarray:
+        """Where a convolution's taps at the `chosen` positions are in its flat input's first channel; -1 in padding."""
+        strides, dilations, before, outputs = self.window(shape[2:])
+        batch, *place = np.unravel_index(chosen, (shape[0], *outputs))
         taps = np.unravel_index(np.arange(self.taps), self.shape[2:])
-        flat, inside = np.zeros((len(chosen), self.taps), np.intp), np.ones((len(chosen), self.taps), bool)
-        for axis, size in enumerate(sizes):
-            index = place[axis][:, None] * strides[axis] - before[axis] + taps[axis] * dilations[axis]
-            inside &= (index >= 0) & (index < size)
-            flat = flat * size + index.clip(0, size - 1)
-        patches = activation.reshape(len(activation), self.channels, -1)[batch[:, None], :, flat]
-        return (patches * inside[:, :, None]).transpose(0, 2, 1)
+        flat, inside = batch[..., None] * self.channels, np.ones(1, bool)
+        for axis, size in enumerate(shape[2:]):
+            index = place[axis][..., None] * strides[axis] - before[axis] + taps[axis] * dilations[axis]
+            flat, inside = flat * size + index, inside & (index >= 0) & (index < size)
+        return np.where(inside, flat, -1)
 
 
 def origin(graph: Graph, tensor: str, through: Sequence[str]) -> str:

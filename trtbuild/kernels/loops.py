@@ -8,13 +8,14 @@ from typing import Any
 
 import numba
 import numpy as np
-from numba.types import CPointer, float32, int64, uint16, uint32
+from numba.types import CPointer, float32, int16, int64, uint16, uint32
 
 _MAGNITUDE = 0x7FFFFFFF
 _INFINITY = 0x7F800000
 _LANES = 4  # Neighbours often share a bin, and would wait for each other's increment in one histogram.
 _STRIDE = 3096  # At least the number of bins, and no power of two, so that lanes do not collide in the cache.
 _BLOCK = 2048
+_GAP = 1 << 31  # See `Observation.counts`.
 _BITS, _FLOATS, _INTEGERS = CPointer(uint32), CPointer(float32), CPointer(int64)
 _ANY_ORDER = {"reassoc", "contract"}
 _inlined = numba.njit(inline="always")
@@ -93,7 +94,7 @@ def _moments(bits: Any, values: Any, outer: int, channels: int, inner: int, tops
 
 @_inlined
 def _count(bits: Any, size: int, floor: int, last: int, counts: Any) -> Any:
-    """Count the top 16 bits of each magnitude above `floor`. Returns the first occupied bin, where `counts` begins."""
+    """Count the top 16 bits of each magnitude above `floor`. Returns the first occupied bin, and the entries."""
     lanes, block, low = _lanes(), _block(), np.uint16(floor)
     for index in range(_LANES * _STRIDE):
         lanes[index] = 0
@@ -112,16 +113,20 @@ def _count(bits: Any, size: int, floor: int, last: int, counts: Any) -> Any:
     first = floor + 1
     while first <= last and not lanes[first - floor]:
         first += 1
-    for index in range(last - first + 1):
-        counts[index] = lanes[first - floor + index]
-    return first
+    entries = gap = 0
+    for index in range(first - floor, last - floor + 1):
+        if lanes[index] and gap:
+            counts[entries], entries, gap = _GAP + gap, entries + 1, 0
+        counts[entries] = lanes[index]
+        entries, gap = entries + (lanes[index] != 0), gap + (lanes[index] == 0)
+    return first, entries
 
 
 @numba.cfunc(int64(_INTEGERS, int64, int64, int64, int64, _INTEGERS, int64), error_model="numpy", fastmath=_ANY_ORDER)
 def summarize(tensors: Any, count: int, moments: int, width: int, counts: int, found: Any, window: int) -> Any:
     """Each row of `tensors` is the address of float32 values and their [outer, channel, inner].
 
-    Its row of `found` gets the peak's bits, the first bin and the number of bins. The bins follow each other at the
+    Its row of `found` gets the peak's bits, the first bin and the number of entries. Those follow each other at the
     address `counts`, and the channels at `moments`, which holds [3, width] zeros. 0 channels ask for a peak alone.
     """
     for row in range(count):
@@ -133,21 +138,63 @@ def summarize(tensors: Any, count: int, moments: int, width: int, counts: int, f
         tops, dips, sums = _bits_at(moments), _bits_at(moments + 4 * width), _floats_at(moments + 8 * width)
         top = np.int64(_moments(bits, _floats_at(address), outer, channels, inner, tops, dips, sums))
         last = top >> 16
-        first = _count(bits, outer * channels * inner, max(last - window, 0), last, _bits_at(counts))
-        found[3 * row], found[3 * row + 1], found[3 * row + 2] = top, first, last - first + 1
-        moments, counts = moments + 4 * channels, counts + 4 * (last - first + 1)
+        first, entries = _count(bits, outer * channels * inner, max(last - window, 0), last, _bits_at(counts))
+        found[3 * row], found[3 * row + 1], found[3 * row + 2] = top, first, entries
+        moments, counts = moments + 4 * channels, counts + 4 * entries
     return 0
 
 
 @numba.cfunc(int64(_INTEGERS, int64, _INTEGERS, int64, _BITS), error_model="numpy")
 def add_counts(totals: Any, bins: int, spans: Any, count: int, counts: Any) -> Any:
-    """Add `counts` to `totals`, which is [count, bins]. `spans` has each row's first bin and number of bins."""
+    """Add `counts` to `totals`, which is [count, bins]. `spans` has each row's first bin and number of entries."""
     start = 0
     for row in range(count):
         first, length = row * bins + spans[2 * row], spans[2 * row + 1]
-        for index in range(length):
-            totals[first + index] += counts[start + index]
+        for index in range(start, start + length):
+            is_gap = counts[index] >= _GAP
+            totals[first] += 0 if is_gap else counts[index]
+            first += counts[index] - _GAP if is_gap else 1
         start += length
+    return 0
+
+
+@numba.cfunc(int64(_FLOATS, _INTEGERS, int64, int64, int64, _FLOATS), error_model="numpy")
+def gather(values: Any, places: Any, count: int, channels: int, stride: int, found: Any) -> Any:
+    """Fill `found`, [place, channel]. `places` are in the first channel, or -1 to skip; channels are `stride` apart."""
+    for index in range(count):
+        place, start = places[index], index * channels
+        for channel in range(channels if place >= 0 else 0):
+            found[start + channel] = values[place + channel * stride]
+    return 0
+
+
+@numba.cfunc(int64(int64, int64, int64, int64, CPointer(int16), int64), error_model="numpy")
+def narrow(address: int, rows: int, taps: int, channels: int, codes: Any, peaks: int) -> Any:
+    """From floats of [row, tap, channel] to `codes` of [row, channel, tap], where 32767 is each channel's peak.
+
+    `peaks` is the address of the least that they may be, and gets them.
+    """
+    values, bits, tops, units = _floats_at(address), _bits_at(address), _bits_at(peaks), _floats_at(peaks)
+    for index in range(rows * taps):
+        start = index * channels
+        for channel in range(channels):
+            tops[channel] = max(tops[channel], np.uint32(bits[start + channel] & np.uint32(_MAGNITUDE)))
+    for index in range(rows * taps):
+        start, first = index * channels, (index - index % taps) * channels + index % taps
+        for channel in range(channels):
+            values[start + channel] = np.rint(values[start + channel] / units[channel] * np.float32(32767))
+        for channel in range(channels):
+            codes[first + channel * taps] = np.int32(values[start + channel])
+    return 0
+
+
+@numba.cfunc(int64(_FLOATS, int64, int64, _FLOATS, _FLOATS, int64, _FLOATS), error_model="numpy")
+def rounding_errors(rows: Any, count: int, width: int, factors: Any, offsets: Any, top: int, totals: Any) -> Any:
+    """Add to `totals` each column's error in rounding `rows * factors + offsets` to codes from -128 to `top`."""
+    for row in range(count):
+        for column in range(width):
+            value = rows[row * width + column] * factors[column] + offsets[column]
+            totals[column] += min(max(np.rint(value), np.float32(-128)), np.float32(top)) - value
     return 0
 
 

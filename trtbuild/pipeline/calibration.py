@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 from trtbuild.calibration import algorithms
 from trtbuild.calibration.results import Needs, Scales
@@ -9,12 +10,14 @@ from trtbuild.calibration.statistics import PASSING, Observation, Statistics, Wa
 from trtbuild.data.samples import Sample
 from trtbuild.formats import FORMATS
 from trtbuild.pipeline.constraints import Constraints
-from trtbuild.pipeline.devices import Workload
+from trtbuild.pipeline.devices import Cpu, Workload
 from trtbuild.pipeline.model import Model
-from trtbuild.pipeline.per_sample import PerSample
+from trtbuild.pipeline.per_sample import PerSample, room_for
 from trtbuild.pipeline.stage import Stage
 from trtbuild.recipe.schema import Algorithm
 from trtbuild.recovery.results import Rounding, Tuning
+
+_SURVEYED_BESIDE_GPU = 128  # Samples.
 
 
 @dataclass(frozen=True)
@@ -35,15 +38,11 @@ class Calibration:
         return self.statistics.value if self.statistics else None
 
 
-def measure(model: Model, watch: Watch, workload: Workload) -> Statistics:
-    from trtbuild.calibration.observe import Recorder
-    from trtbuild.calibration.skips import with_passing
-    from trtbuild.graph.executor import Executor
-    from trtbuild.graph.network import Network
-
+def _observations(model: Model, watch: Watch, cpu: Cpu) -> PerSample[Observation]:
     def prepare() -> Callable[[Sample], Observation]:
-        graph = with_passing(model.network, model.network.graph).with_(outputs=[])
-        executor = Executor(graph, workload.cpu.references, [*watch.peaks, *watch.histograms])
+        from trtbuild.calibration.observe import Recorder, executor_for
+
+        executor = executor_for(model.network, watch, cpu.references)
 
         def observe(sample: Sample) -> Observation:
             executor.run(sample.load(), recorder := Recorder(watch, sample.where))
@@ -51,20 +50,32 @@ def measure(model: Model, watch: Watch, workload: Workload) -> Statistics:
 
         return observe
 
+    return PerSample(model.source, "observations", Observation, [model, cpu, watch], prepare)
+
+
+def measure(model: Model, watch: Watch, workload: Workload) -> Statistics:
+    from trtbuild.calibration.skips import with_passing
+    from trtbuild.graph.network import Network
+
     if workload.gpu:
         observed = Network(with_passing(model.network, model.network.graph), model.network.plugins)
         return workload.gpu.statistics(observed, watch, workload.samples)
-    each = PerSample(model.source, "observations", Observation, [model, workload.cpu, watch], prepare)
-    return merge(watch, each.values(workload.samples, "Calibrating"))
+    return merge(watch, _observations(model, watch, workload.cpu).values(workload.samples, "Calibrating"))
 
 
-def tune(model: Model, needs: Needs, statistics: Stage[Statistics], workload: Workload, one_scale: bool) -> Tuning:
-    from trtbuild.recovery import tuning
+def tune(
+    model: Model, needs: Needs, statistics: Stage[Statistics], workload: Workload, one_scale: bool, tried: int
+) -> Tuning:
+    """On the CPU its pass finds the statistics too, so they cost no second one. The search tries `tried` samples."""
+    from trtbuild.recovery import survey, tuning
 
-    cpu, on_gpu = workload.cpu, workload.gpu.statistics if workload.gpu else None
-    return tuning.tune(
-        model.network, needs, statistics.value, workload.samples, cpu.references, cpu.workers, on_gpu, one_scale
-    )
+    cpu, samples, keep = workload.cpu, workload.samples, None
+    if workload.gpu:
+        _, samples = statistics.value, samples.first(_SURVEYED_BESIDE_GPU)
+    elif (observations := _observations(model, needs.watch, cpu)).missing(samples):
+        keep = partial(observations.offer, samples)
+    found = survey.take(model.network, needs, samples, cpu.references, cpu.workers, keep, tried, room_for(model.source))
+    return tuning.tune(model.network, needs, statistics.value, found, cpu.workers, one_scale)
 
 
 def round_in_blocks(

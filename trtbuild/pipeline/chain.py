@@ -82,7 +82,10 @@ class Chain:
         if workload.samples and not precision.is_exact:
             statistics = self.stage("statistics", calibration.measure, self.model, needs.value.watch, workload)
         if statistics and self.recipe.recovery.enabled and (needs.value.int8_layers or needs.value.fp8_layers):
-            tuning = self.stage("tuning", calibration.tune, self.model, needs.value, statistics, workload, rtx_forms)
+            tried = 0 if workload.samples.sequences else len(on.search.workload.samples)
+            tuning = self.stage(
+                "tuning", calibration.tune, self.model, needs.value, statistics, workload, rtx_forms, tried
+            )
         if statistics and self.recipe.recovery.enabled and needs.value.in_blocks:
             unseen = on.search.workload.samples if precision.is_default_in_blocks else SampleSet()
             reads = (
@@ -99,7 +102,7 @@ class Chain:
         workload = on.devices.place(on.data.calibration)
         if found.statistics is None:
             return Known({})
-        return self.stage("coverage", data.unexercised, self.model, workload, found.statistics)
+        return self.stage("coverage", data.unexercised, self.model, workload, found)
 
     @property
     def timing(self) -> Timing:

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from trtbuild.calibration.statistics import Statistics
 from trtbuild.data import samples
 from trtbuild.data.samples import Data, SampleSet
+from trtbuild.pipeline.calibration import Calibration
 from trtbuild.pipeline.devices import Cpu, Workload
 from trtbuild.pipeline.model import Model, Source
 from trtbuild.pipeline.scoring import Scorer
@@ -62,14 +62,15 @@ def check_labels(scorer: Scorer) -> bool:
     return True
 
 
-def unexercised(model: Model, workload: Workload, statistics: Stage[Statistics]) -> dict[str, str]:
+def unexercised(model: Model, workload: Workload, calibration: Calibration) -> dict[str, str]:
     """The layers for which the samples give no range that holds, each with the reason."""
     from trtbuild.validation import coverage
 
-    network, chosen = model.network, workload.samples.samples
+    network, chosen, measured = model.network, workload.samples.samples, calibration.measured()
+    assert measured is not None
     still = coverage.still_inputs(each.load() for each in chosen)
     untaken = coverage.behind_untaken_branches(network, workload.cpu.references, (each.load() for each in chosen))
-    return untaken | coverage.unexercised(network, still, statistics.value.peaks)
+    return untaken | coverage.unexercised(network, still, measured.peaks)
 
 
 def describe_inputs(few: SampleSet, interface: Interface) -> dict[str, InputStatistics]:

@@ -14,7 +14,12 @@ from trtbuild.pipeline.stage import key_of
 from trtbuild.support import packing, parallel
 
 T = TypeVar("T")
-_ROOM_FOR_EACH_MODEL_BYTE, _LEAST_ROOM = 2, 4 << 20  # In the cache, for the results of one pass.
+_ROOM_FOR_EACH_MODEL_BYTE, _LEAST_ROOM = 2, 4 << 20
+
+
+def room_for(source: Source) -> int:
+    """The bytes that the results of one pass may take in the cache."""
+    return max(_LEAST_ROOM, _ROOM_FOR_EACH_MODEL_BYTE * source.size)
 
 
 class PerSample(Generic[T]):
@@ -28,7 +33,7 @@ class PerSample(Generic[T]):
     ) -> None:
         self.context, self.name, self.kind, self._prepare = source.file.context, name, kind, prepare
         self.key, self.has_computed = key_of(name, reads), False
-        self._room = max(_LEAST_ROOM, _ROOM_FOR_EACH_MODEL_BYTE * source.size)
+        self._room = room_for(source)
         self._spill = self.context.spills.of(name, self.key, self.context.store.folder, kind)
         self._again: Callable[[Sample], T] | None = None  # Kept only if `get` needs it: it holds a whole model.
         self._preparing = threading.Lock()
@@ -36,7 +41,7 @@ class PerSample(Generic[T]):
     def _key(self, samples: SampleSet, sample: Sample) -> str:
         return store.key_of(self.key, samples.preparation, sample.digest)
 
-    def _missing(self, samples: SampleSet) -> list[Sample]:
+    def missing(self, samples: SampleSet) -> list[Sample]:
         keyed = ((each, self._key(samples, each)) for each in samples.samples)
         return [each for each, key in keyed if key not in self._spill and not self.context.store.has(self.name, key)]
 
@@ -49,11 +54,15 @@ class PerSample(Generic[T]):
             self.context.store.put(self.name, key, self.kind, result)
         return result
 
+    def offer(self, samples: SampleSet, sample: Sample, result: T) -> None:
+        """Keep a result that another pass has found on its way."""
+        self._kept(self._key(samples, sample), result, len(samples))
+
     def values(self, samples: SampleSet, label: str, only_missing: bool = False) -> Generator[T, None, None]:
         """Each sample's result in turn, computed and stored where it is missing."""
         with ExitStack() as held:
             held.enter_context(self.context.store.lock(self.key))
-            missing = {each.digest for each in self._missing(samples)}
+            missing = {each.digest for each in self.missing(samples)}
             wanted = [each for each in samples.samples if each.digest in missing or not only_missing]
             compute = self._prepare() if missing else None
 
@@ -69,7 +78,7 @@ class PerSample(Generic[T]):
 
     def ensure(self, samples: SampleSet, label: str) -> None:
         """Compute what is missing, as far as it can be kept."""
-        if self._missing(samples) and not self._spill.is_full:
+        if self.missing(samples) and not self._spill.is_full:
             with closing(self.values(samples, label, only_missing=True)) as values:
                 deque(takewhile(lambda _: not self._spill.is_full, values), maxlen=0)
 

@@ -64,8 +64,9 @@ def make_plan(
     if planner.precision.is_default_in_blocks:
         widened = widening.Widening(goal.testbed.simulator(), plan_with, floating, goal.min_sqnr, goal.effort).run()
         return Planned(widened.plan, planner.macs, notes, widened.diagnosis)
+    simulator = goal.testbed.simulator(planner.tuning.outputs if planner.tuning else None)
     recovered = mixed_precision.Search(
-        simulator=goal.testbed.simulator(),
+        simulator=simulator if goal.effort else simulator.on_few(),
         plan_with=plan_with,
         macs=planner.macs,
         costs=planner.costs,

@@ -118,7 +118,6 @@ def infer_roles(
     validation, searched = sets
     if not (samples := validation or searched):
         return []
-    reference.of(searched or samples)  # All that the build needs, with one load of the model.
     truth = reference.of(samples)
     values = sum(each.size for each in truth(samples.samples[0]).values())
     few = samples.samples[: min(max(_EVIDENCE_VALUES // max(values, 1), 4), _EVIDENCE_SAMPLES)]
@@ -148,10 +147,13 @@ class Testbed:
         truths = self.reference.of_sequences(samples.sequences)
         return OnOwnState(runner, samples.loop, samples.sequences, truths, profiles, outputs)
 
-    def simulator(self) -> "Simulator":
+    def simulator(self, known: Mapping[str, Feed] | None = None) -> "Simulator":
+        """`known` are float outputs that another pass has found, by the sample's digest."""
         from trtbuild.validation.simulator import Simulator
 
         samples, cpu, gpu = self.workload.samples, self.workload.cpu, self.workload.gpu
-        network, truth, on_gpu = self.reference.model.network, self.reference.of(samples), gpu.runner if gpu else None
+        network, on_gpu = self.reference.model.network, gpu.runner if gpu else None
+        is_known = known and all(each.digest in known for each in samples.samples)
+        truth = (lambda sample: known[sample.digest]) if known and is_known else self.reference.of(samples)
         truths = self.reference.of_sequences(samples.sequences) if samples.sequences else None
         return Simulator(network, cpu.references, samples, truth, cpu.workers, on_gpu, self.roles.value, truths)

@@ -3,6 +3,7 @@
 This is GPTQ (Frantar et al., 2022) in its LDL form (Chee et al., 2023), which needs no matrix inverse.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 
@@ -18,20 +19,37 @@ _PANEL = 96
 _DAMPING = 0.01
 
 
-def compensated_codes(steps: np.ndarray, rows: np.ndarray, taps: int, form: NumberFormat = INT8) -> np.ndarray:
-    """Stored codes for `steps`, the weights over their scales, as [group, output, input].
+@dataclass(frozen=True)
+class Products:
+    """The sums of products of a layer's inputs, within even blocks of whole channels."""
 
-    `rows` are inputs that the weights were seen to multiply, as [row, group, input].
-    """
-    depth = steps.shape[2]
-    size = -(-depth // taps // -(-depth // BLOCK)) * taps  # Even blocks of whole channels.
-    codes = np.empty(steps.shape, np.int8)
-    for start in range(0, depth, size):
-        block = slice(start, start + size)
-        inputs = rows[:, :, block].transpose(1, 0, 2)
-        feedback = Feedback.of(inputs.transpose(0, 2, 1) @ inputs, len(rows))
-        codes[:, :, block] = feedback.codes(steps[:, :, block].transpose(0, 2, 1), form).transpose(0, 2, 1)
-    return codes
+    blocks: list[tuple[slice, np.ndarray]]  # Which inputs, and [group, input, input].
+    count: int
+
+    @classmethod
+    def of(cls, rows: np.ndarray, taps: int) -> "Products":
+        """`rows` are inputs that the weights were seen to multiply, as [row, group, input]."""
+        depth = rows.shape[2]
+        size = -(-depth // taps // -(-depth // BLOCK)) * taps
+        spans = [slice(start, start + size) for start in range(0, depth, size)]
+        inputs = (rows[:, :, span].transpose(1, 0, 2) for span in spans)
+        return cls(list(zip(spans, (each.transpose(0, 2, 1) @ each for each in inputs), strict=True)), len(rows))
+
+    def feedbacks(self, factors: np.ndarray, mean: np.ndarray | None = None) -> list["Feedback"]:
+        """For the inputs `(rows + mean) * factors`, where the rows' own mean is 0. Both are [group, input]."""
+        found = []
+        for span, sums in self.blocks:
+            if mean is not None:
+                sums = sums + self.count * mean[:, span, None] * mean[:, None, span]
+            found.append(Feedback.of(sums * factors[:, span, None] * factors[:, None, span], self.count))
+        return found
+
+
+def compensated_codes(steps: np.ndarray, feedbacks: Sequence["Feedback"], form: NumberFormat = INT8) -> np.ndarray:
+    """Stored codes for `steps`, the weights over their scales, as [group, output, input]."""
+    blocks = np.split(steps.transpose(0, 2, 1), np.cumsum([len(each.order) for each in feedbacks])[:-1], axis=1)
+    codes = [feedback.codes(block, form) for feedback, block in zip(feedbacks, blocks, strict=True)]
+    return np.concatenate(codes, axis=1).transpose(0, 2, 1)
 
 
 @cache

@@ -32,3 +32,4 @@ class Tuning:
     layers: dict[str, Rounded]  # For inputs as they are, but where a multiplier is free.
     multiplied_layers: dict[str, Rounded]
     statistics: Statistics  # Of the graph after `rescales`.
+    outputs: dict[str, dict[str, np.ndarray]]  # The float model's, by digest, for samples that plans are tried on.

@@ -5,12 +5,13 @@ be folded into the layers that make the tensor it costs nothing; elsewhere it ta
 beside that Mul can also centre a tensor that is mostly positive, as after GELU or SiLU, which halves its steps.
 """
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 from onnx import NodeProto
 
+from trtbuild.calibration.results import Needs
 from trtbuild.calibration.statistics import PASSING, Channels
 from trtbuild.graph import protos
 from trtbuild.graph.layers import Layer, bias_site
@@ -32,37 +33,47 @@ class Smoothing:
     rescales: list[Rescale] = field(default_factory=list)
     multipliers: dict[str, Multiplier] = field(default_factory=dict)
     gains: dict[str, float] = field(default_factory=dict)  # Of each multiplier: how many times less noise it leaves.
+    folded: dict[str, Multiplier] = field(default_factory=dict)  # What `rescales` do to each tensor.
 
 
 @dataclass
-class _Family:
+class Family:
     """Tensors that must share one s, and the constants that take it up."""
 
-    tensors: list[str]
+    axes: dict[str, int]  # Each tensor, with the axis of its channels, counted from the end.
     readers: list[Layer] = field(default_factory=list)
     makers: list[tuple[str, int, tuple[int, ...]]] = field(default_factory=list)  # Node, input, shape of 1 / s.
 
 
+def find_families(network: Network, needs: Needs) -> list[Family]:
+    """Of the INT8 layers' inputs. Tensors that have a given range keep their values."""
+    quantized, fixed, watch = set(needs.int8_layers), set(needs.fixed), needs.watch
+    layers = [each for each in network.layers.values() if each.name in quantized and each.is_matrix]
+    families, seen, met = [], set(fixed), set[tuple[str, int, int]]()
+    for layer in layers:
+        if (tensor := layer.activation) in seen or watch.histograms.get(tensor) is None or layer.channels == 1:
+            continue
+        family, readers = _family(network, layer, fixed, met), layers_reading(network, tensor)
+        seen.update(family.axes if family else [tensor])
+        if family:
+            family.axes |= {n + PASSING: axis for n, axis in family.axes.items() if n + PASSING in watch.histograms}
+            families.append(family)
+        elif all(_same_channels(layer, each) for each in readers):  # One axis is measured.
+            families.append(Family({tensor: layer.axis_from_end}, [e for e in readers if e.name in quantized]))
+    return families
+
+
 def smooth(
     network: Network,
+    families: Sequence[Family],
     channels: Mapping[str, Channels],
     quantized: Collection[str],
-    fixed: Collection[str],
     unsigned: Collection[str],
     workers: int,
 ) -> Smoothing:
-    """Smooth the inputs of the `quantized` layers. Tensors of `fixed` have a given range, and keep their values."""
-    layers = [each for each in network.layers.values() if each.name in quantized and each.is_matrix]
-    families, seen = [], set(fixed)
-    for layer in layers:
-        if layer.activation not in seen and layer.activation in channels and layer.channels > 1:
-            family = _family(network, layer, fixed)
-            readers = layers_reading(network, layer.activation)
-            if family or all(_same_channels(layer, each) for each in readers):  # One axis was measured.
-                families.append(family or _Family([layer.activation], [e for e in readers if e.name in quantized]))
-            seen.update(family.tensors if family else [layer.activation])
+    """Choose each family's factors for its `quantized` layers."""
 
-    def choose(family: _Family) -> Smoothing:
+    def choose(family: Family) -> Smoothing:
         measured = (each for each in family.readers if each.name in quantized and each.activation in channels)
         readers = [
             noise.Reader(each, network.graph.array(each.weight), channels[each.activation], each.activation in unsigned)
@@ -71,7 +82,7 @@ def smooth(
         if not family.makers:
             return _multiplied(network, family, readers)
         # A skip's noise stays in the residual stream, where every later reader meets it.
-        passing = [channels[name + PASSING] for name in family.tensors if name + PASSING in channels]
+        passing = [channels[name + PASSING] for name in family.axes if name + PASSING in channels]
         passing = [seen for seen in passing if len(seen.peaks) == family.readers[0].channels]
         return _folded(family, readers + [reader.through_skip(seen) for seen in passing for reader in readers])
 
@@ -80,22 +91,22 @@ def smooth(
         result.rescales.extend(each.rescales)
         result.multipliers.update(each.multipliers)
         result.gains.update(each.gains)
+        result.folded.update(each.folded)
     return result
 
 
-def _folded(family: _Family, readers: list[noise.Reader]) -> Smoothing:
+def _folded(family: Family, readers: list[noise.Reader]) -> Smoothing:
     factors, gain = noise.best_factors(readers, centred=False)
     if gain < 1.02:
         return Smoothing()
     divided = [Rescale(node, index, (1 / factors).reshape(shape)) for node, index, shape in family.makers]
-    return Smoothing(
-        divided + [Rescale(each.name, each.weight_index, each.along_inputs(factors)) for each in family.readers]
-    )
+    multiplied = [Rescale(each.name, each.weight_index, each.along_inputs(factors)) for each in family.readers]
+    return Smoothing(divided + multiplied, folded=dict.fromkeys(family.axes, Multiplier(1 / factors)))
 
 
-def _multiplied(network: Network, family: _Family, readers: list[noise.Reader]) -> Smoothing:
+def _multiplied(network: Network, family: Family, readers: list[noise.Reader]) -> Smoothing:
     factors, gain = noise.best_factors(readers, centred=False)
-    shaped, tensor = family.readers[0].along_channels, family.tensors[0]
+    shaped, tensor = family.readers[0].along_channels, family.readers[0].activation
     if all(_can_take_offset(network, each) for each in family.readers):
         centred, more = noise.best_factors(readers, centred=True)
         if more > max(gain, LEAST_GAIN_FOR_NODE) * LEAST_GAIN_FOR_NODE:
@@ -127,12 +138,15 @@ def _same_channels(one: Layer, other: Layer) -> bool:
 
 def _trailing(layer: Layer) -> int:
     """How many axes follow the channels in the layer's input."""
-    return layer.along_channels(np.empty(1)).ndim - 1
+    return -1 - layer.axis_from_end
 
 
-def _family(network: Network, start: Layer, fixed: Collection[str]) -> _Family | None:
-    """Follow the layer's input through ops that commute with scaling. None if it reaches one that does not."""
-    graph, family = network.graph, _Family([])
+def _family(network: Network, start: Layer, fixed: Collection[str], met: set[tuple[str, int, int]]) -> Family | None:
+    """Follow the layer's input through ops that commute with scaling. None if it reaches one that does not.
+
+    `met` gathers the tensors of all walks. One that is met again made no family, and a long stream is walked once.
+    """
+    graph, family = network.graph, Family({})
     waiting, placed = [(start.activation, _trailing(start))], dict[str, int]()
     while waiting:
         tensor, trailing = waiting.pop()
@@ -140,6 +154,9 @@ def _family(network: Network, start: Layer, fixed: Collection[str]) -> _Family |
             if placed[tensor] != trailing:
                 return None
             continue
+        if (tensor, trailing, start.channels) in met:
+            return None
+        met.add((tensor, trailing, start.channels))
         placed[tensor] = trailing
         shape = protos.dims(network.types[tensor])
         has_channels = not shape or (len(shape) > trailing and shape[-1 - trailing] in (None, start.channels))
@@ -161,7 +178,7 @@ def _family(network: Network, start: Layer, fixed: Collection[str]) -> _Family |
                 if (tensor, trailing) not in (_commuting_inputs(network, node, after) or ()):
                     return None
                 waiting.append((node.output[0], after))
-    family.tensors = list(placed)
+    family.axes = {name: -1 - trailing for name, trailing in placed.items()}
     return family
 
 
@@ -181,7 +198,7 @@ def _commuting_inputs(network: Network, node: NodeProto, trailing: int) -> list[
 
 
 def _fold_into(
-    network: Network, node: NodeProto, trailing: int, width: int, family: _Family
+    network: Network, node: NodeProto, trailing: int, width: int, family: Family
 ) -> list[tuple[str, int]] | None:
     """Record how `node` divides its output's channels. Returns the inputs that must be divided too, or None."""
     graph, op = network.graph, node.op_type

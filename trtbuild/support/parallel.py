@@ -2,7 +2,7 @@
 
 import os
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import nullcontext
 from typing import TypeVar
@@ -22,15 +22,22 @@ def ordered_map(work: Callable[[T], R], items: Sequence[T], workers: int, label:
 
     Callers reduce floats in this order, which is what makes sums independent of `workers`.
     """
+    with progress.task(label, len(items)) if label else nullcontext(lambda: None) as advance:
+        for result in streamed(work, items, workers):
+            advance()
+            yield result
+
+
+def streamed(work: Callable[[T], R], items: Iterable[T], workers: int, ahead: int = 4) -> Iterator[R]:
+    """As `ordered_map`. While the workers are busy, the caller's thread makes `ahead` more items for each."""
     pool = ThreadPoolExecutor(workers)
     waiting: deque[Future[R]] = deque()
     try:
-        with progress.task(label, len(items)) if label else nullcontext(lambda: None) as advance:
-            for index, item in enumerate(items, 1):
-                waiting.append(pool.submit(work, item))
-                while len(waiting) > (4 * workers if index < len(items) else 0):
-                    result = waiting.popleft().result()
-                    advance()
-                    yield result
+        for item in items:
+            waiting.append(pool.submit(work, item))
+            if len(waiting) > ahead * workers:
+                yield waiting.popleft().result()
+        while waiting:
+            yield waiting.popleft().result()
     finally:
         pool.shutdown(cancel_futures=True)
