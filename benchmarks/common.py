@@ -1,5 +1,6 @@
 """Timing whole processes, and setting up the other tools' environments."""
 
+import compileall
 import json
 import os
 import shutil
@@ -20,6 +21,7 @@ PEERS_WORK = ("algorithm=entropy", "target=onnx", "validation.enabled=false", "r
 SAMPLES, PEER_MODEL = WORK / "samples.npz", WORK / "peer.onnx"
 ON_ARRAYS = (*PEERS_WORK, f"calibration.data={SAMPLES}")
 WORK.mkdir(parents=True, exist_ok=True)
+compileall.compile_dir(HERE.parent / "trtbuild", quiet=1)  # As pip has done for the peers.
 
 # A small process in between, because a child's peak memory starts at the size of the process that made it.
 _MEASURE = """

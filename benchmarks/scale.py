@@ -1,16 +1,19 @@
-"""How time and memory grow: a model above 2 GB, a deep graph, a large folder and a large matrix; and decoding.
+"""Time and memory: a model above 2 GB, a large folder, and ten times the samples, nodes and jobs; and decoding.
 
-Usage: scale.py [large] [deep] [folder] [matrix] [decoding]
+Usage: scale.py [large] [samples] [deep] [folder] [matrix] [decoding]
 """
 
+import os
 import shutil
 import sys
 import time
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import onnx
-from common import PEERS_WORK, WORK, manifest, recipe_named, resolver_for, row, trtbuild
+from common import PEERS_WORK, SAMPLES, WORK, Cost, prepare, recipe_named, resolver_for, row, trtbuild
 from onnx import TensorProto, helper, numpy_helper
 from PIL import Image
 
@@ -50,13 +53,32 @@ def large() -> None:
         row(f"{size:.2f} GB model, {precision}, to an engine", cost, f"{cost.gigabytes / size:.1f}x its size")
 
 
+def tenfold(label: str, usual: int, run: Callable[[int], Cost]) -> None:
+    small, big = run(usual), run(10 * usual)
+    growth = f"{big.seconds / small.seconds:.1f}x the time, {big.gigabytes / small.gigabytes:.1f}x the memory"
+    row(f"{usual:,} and {10 * usual:,} {label}", small, big, growth)
+
+
+def samples() -> None:
+    """MobileNetV3's pictures, shifted sideways to make more. Those for the gate stay as many."""
+    prepare(recipe := recipe_named("mobilenetv3"))
+    pictures, held_out = np.load(SAMPLES)["image"], f"validation.data={os.environ['DATA']}/imagenet/validation.csv"
+
+    def run(words: tuple[str, ...], count: int) -> Cost:
+        np.savez(SAMPLES, image=np.concatenate([np.roll(pictures, 20 * k, -1) for k in range(count // len(pictures))]))
+        return trtbuild("build", recipe, *words, f"calibration.data={SAMPLES}", f"calibration.samples={count}")
+
+    tenfold("samples, quantizing alone", len(pictures), partial(run, PEERS_WORK))
+    tenfold("samples, the default build", len(pictures), partial(run, (held_out, "validation.samples=64")))
+
+
 def deep() -> None:
-    for nodes in (2_000, 20_000):
+    def run(words: tuple[str, ...], nodes: int) -> Cost:
         write_chain(nodes // 3, 16, 4)
-        cost = trtbuild("build", RECIPE, *PEERS_WORK)
-        stages = manifest()["stages"]
-        graph_work = sum(stages[name]["seconds"] for name in ("model", "prepared", "needs", "plan", "graph"))
-        row(f"{nodes:,} nodes", cost, f"graph work {graph_work:.2f} s")
+        return trtbuild("build", RECIPE, *words)
+
+    tenfold("nodes, quantizing alone", 2_000, partial(run, PEERS_WORK))
+    tenfold("nodes, recovered and checked", 2_000, partial(run, ("target=onnx",)))
 
 
 def folder() -> None:
@@ -83,8 +105,12 @@ def folder() -> None:
 def matrix() -> None:
     write_chain(2, 16, 4)
     file = RECIPE.with_name("matrix.yaml")
-    file.write_text(f"recipes: [net.yaml]\naxes: {{seed: {list(range(200))}}}\noverrides: {{target: onnx}}\n")
-    row("a matrix of 200 jobs", trtbuild("matrix", file))
+
+    def run(jobs: int) -> Cost:
+        file.write_text(f"recipes: [net.yaml]\naxes: {{seed: {list(range(jobs))}}}\noverrides: {{target: onnx}}\n")
+        return trtbuild("matrix", file)
+
+    tenfold("jobs of a matrix", 20, run)
     cached = trtbuild("matrix", file, cold=False)
     row("the same again", cached, f"{1000 * cached.seconds / 200:.0f} ms a job")
 
@@ -112,5 +138,6 @@ def decoding() -> None:
 
 
 if __name__ == "__main__":
-    for name in sys.argv[1:] or ("large", "deep", "folder", "matrix"):
-        {"large": large, "deep": deep, "folder": folder, "matrix": matrix, "decoding": decoding}[name]()
+    JOBS = {each.__name__: each for each in (large, samples, deep, folder, matrix, decoding)}
+    for name in sys.argv[1:] or list(JOBS)[:-1]:
+        JOBS[name]()

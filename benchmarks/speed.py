@@ -1,6 +1,6 @@
 """One model in depth, as whole processes.
 
-Usage: speed.py quantize NAME    the work that the peers do; cached builds; ten times the samples
+Usage: speed.py quantize NAME    the work that the peers do, and cached builds
        speed.py sweep NAME       a sweep of 12 jobs against 12 runs of ModelOpt
        speed.py seeds NAME       the accuracy of five seeds
        speed.py verbs NAME       every verb, through the command and through Python
@@ -12,7 +12,6 @@ import shutil
 import sys
 from pathlib import Path
 
-import numpy as np
 from common import ON_ARRAYS, SAMPLES, WORK, manifest, median, peer, prepare, recipe_named, row, timed, trtbuild
 from scoring import Scorer
 
@@ -28,11 +27,6 @@ def quantize(recipe: Path) -> None:
     for tool in ("floor", "ort-minmax", "ort-entropy", "ort-entropy-whole", "modelopt"):
         cost = median(lambda tool=tool: peer(tool, model, SAMPLES), 3 if tool in ("floor", "ort-minmax") else 1)
         row(tool, cost, f"{cost.seconds / ours.seconds:.1f}x trtbuild's time")
-    arrays = dict(np.load(SAMPLES))
-    np.savez(
-        SAMPLES, **{name: np.concatenate([np.roll(rows, k, -1) for k in range(10)]) for name, rows in arrays.items()}
-    )
-    row("trtbuild, 1,280 samples", trtbuild("build", recipe, *ON_ARRAYS, "calibration.samples=1280"))
 
 
 def sweep(recipe: Path) -> None:
