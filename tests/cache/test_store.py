@@ -218,3 +218,9 @@ def test_a_build_never_replaces_its_own_source(project):
     assert project.cli("build", project.out / "recipe.yaml", f"output_dir={project.out}", "seed=3").code == 2
     assert project.cli("build", project.out / "recipe.yaml", f"output_dir={project.out}").code == 0
     onnx.checker.check_model(project.built)
+
+
+def test_a_lasting_key_alone_outlasts_an_upgrade(monkeypatch):
+    before = store.key_of("a"), store.lasting_key_of("a")
+    monkeypatch.setattr(store, "_own_code", lambda: "upgraded")
+    assert store.key_of("a") != before[0] and store.lasting_key_of("a") == before[1] != store.lasting_key_of("b")
