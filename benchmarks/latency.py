@@ -82,7 +82,8 @@ def _by_peer(model: str, kind: str) -> bytes:
         np.concatenate([next(iter(each.load().values())) for each in own.data.calibration.samples]).tofile(samples)
         subprocess.run([PYTHON, HERE / "calibrator.py", graph, samples, table], check=True)
     timings = FOLDER / f"{model}-trtbuild{'1' * kind.endswith('1')}" / manifest.TIMING_CACHE
-    weakly = {"half": True, "int8": True, "pins": {}, "table": str(table) if kind == "calibrator" else None}
+    implicit = kind == "calibrator"
+    weakly = {"half": True, "int8": True, "pins": {}, "implicit": implicit, "table": str(table) if implicit else None}
     with Session((PYTHON,)) as session:
         session.start(host.FULL)
         settings = {"profiles": own.chain.tensorrt.profiles, "weakly": weakly, "timings": timings.read_bytes()}

@@ -104,13 +104,19 @@ def test_a_weakly_typed_network_is_pinned_to_the_plan(project):
     typed, pins = onnxfile.read(project.out / "model.onnx").graph, manifest.pins_of(record.layers)
     assert weak_form(typed, {}, (8, 5), False)[0] is typed
     form, weakly = weak_form(typed, pins, (8, 5), False)
-    assert weakly == {"half": True, "int8": True, "pins": {"Conv_t2": "fp32"}, "table": None}
+    assert weakly == {"half": True, "int8": True, "pins": {"Conv_t2": "fp32"}, "implicit": False, "table": None}
     assert "Cast" not in {node.op_type for node in form.nodes}
     feeds = [{"x": normal(1, 16, 8, 8, seed=seed)} for seed in range(4)]
     assert sqnr(run(written(typed), feeds)[0], run(written(form), feeds)[0]) > 35
     form, weakly = weak_form(typed, pins, (10, 3), True)
     assert weakly["pins"] == {"Conv_t2": "fp32", "Conv_t3": "fp16"} and weakly["table"] == "calibration.table"
     assert {node.op_type for node in form.nodes} == {"Conv"}
+
+
+def test_a_float_graph_for_dla_is_implicit_though_it_has_no_table(project):
+    typed = onnxfile.read(project.write().build("precision.default=fp16").output_dir / "model.onnx").graph
+    weakly = weak_form(typed, {"Conv_a": "fp32"}, (8, 5), True)[1]
+    assert weakly["implicit"] and weakly["table"] is None and weakly["pins"] == {"Conv_a": "fp32"}
 
 
 def test_no_pin_stands_where_tensorrt_8_computes_in_int8(project):

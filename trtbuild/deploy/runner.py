@@ -47,7 +47,8 @@ def _forms(export: Export, bundle: Bundle) -> tuple[dict[str, Any], Files]:
     if obstacle := bundle.legacy_obstacle:
         return forms | dict.fromkeys(("weak", "table"), f"{obstacle}."), {}
     model, graphs, weakly = bundle.weak(export.graph, export.model)
-    from_table = weakly | {"pins": bundle.float_layers, "table": manifest.TABLE if bundle.is_int8 else None}
+    table = manifest.TABLE if bundle.is_int8 else None
+    from_table = weakly | {"pins": bundle.float_layers, "implicit": True, "table": table}
     forms["weak"] = {"model": model, "weakly": weakly}
     # Even where this export lacks its files, so that formats can share one runner.
     forms["table"] = {"model": export.float_model, "weakly": from_table}

@@ -9,6 +9,7 @@ class Weak(TypedDict):
     half: bool
     int8: bool
     pins: dict[str, str]  # A node to fp16 or fp32.
+    implicit: bool  # Whether the graph is the float twin, which has neither casts nor Q/DQ.
     table: str | None  # The name of a calibration table, for a graph that has no Q/DQ.
 
 
@@ -19,12 +20,12 @@ def apply(trt: Any, config: Any, network: Any, weak: Weak) -> None:
     if weak["int8"]:
         config.set_flag(trt.BuilderFlag.INT8)
     if weak["half"] or weak["int8"]:
-        _pin(trt, config, network, weak["pins"], bool(weak["table"]))
+        _pin(trt, config, network, weak["pins"], weak["implicit"])
 
 
-def _pin(trt: Any, config: Any, network: Any, pins: Mapping[str, str], from_table: bool) -> None:
-    """Without a table every FP16 layer is pinned, and one that has no such kernel must not stop the build."""
-    flag = trt.BuilderFlag.OBEY_PRECISION_CONSTRAINTS if from_table else trt.BuilderFlag.PREFER_PRECISION_CONSTRAINTS
+def _pin(trt: Any, config: Any, network: Any, pins: Mapping[str, str], implicit: bool) -> None:
+    """Outside the implicit form every FP16 layer is pinned, and one that has no such kernel must not stop the build."""
+    flag = trt.BuilderFlag.OBEY_PRECISION_CONSTRAINTS if implicit else trt.BuilderFlag.PREFER_PRECISION_CONSTRAINTS
     types = {"fp16": trt.float16, "fp32": trt.float32}
     for layer in map(network.get_layer, range(network.num_layers)):
         outputs = [layer.get_output(index) for index in range(layer.num_outputs)]
@@ -33,7 +34,7 @@ def _pin(trt: Any, config: Any, network: Any, pins: Mapping[str, str], from_tabl
             config.set_flag(flag)
             layer.precision = types[pins[layer.name]]
             for index, each in enumerate(outputs):  # Or it could still overflow on its way to the next.
-                if pins[layer.name] == "fp32" or not (from_table or each.is_network_output):
+                if pins[layer.name] == "fp32" or not (implicit or each.is_network_output):
                     layer.set_output_type(index, types[pins[layer.name]])
 
 

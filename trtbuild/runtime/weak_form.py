@@ -30,7 +30,7 @@ def weak_form(typed: Graph, pins: Mapping[str, str], release: tuple[int, ...], f
         pinned = {name: each for name, each in pinned.items() if each == "fp32"}
         graph, pinned = _constrained(graph, pinned, is_int8) if pinned and has_half else (graph, pinned)
     table = manifest.TABLE if from_table and is_int8 else None
-    return graph, {"half": has_half or is_int8, "int8": is_int8, "pins": pinned, "table": table}
+    return graph, {"half": has_half or is_int8, "int8": is_int8, "pins": pinned, "implicit": from_table, "table": table}
 
 
 def _constrained(graph: Graph, in_fp32: dict[str, str], is_int8: bool) -> tuple[Graph, dict[str, str]]:
